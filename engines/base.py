@@ -1,63 +1,20 @@
 """What the program asks of an engine, and the part of the backbone runner that all engines share."""
 
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from facemill.engines.arrays import Array, Arrays, Update
+from facemill.engines.buckets import Block, Bucket, Layout, blocks, runs_of_blocks
 from facemill.engines.launch import Launch, host_memory
 from facemill.engines.world import World
 from facemill.errors import FacemillError
-from facemill.networks.graph import Graph, Model, Node, Weights
+from facemill.networks.graph import Graph, Model, Weights
 from facemill.networks.passes import for_inference
 
-BUCKET_ELEMENTS = 6_000_000  # of gradient, reduced in one call while the backward pass goes on
 Embedder = Callable[[np.ndarray], np.ndarray]  # uint8 RGB images, NHWC, to raw float32 embeddings
-
-
-class Layout:
-    """Where named arrays lie in one flat vector."""
-
-    def __init__(self, graph: Graph, names: Iterable[str]) -> None:
-        self.shapes = {name: graph.weight_shapes[name] for name in names}
-        self.sizes = [math.prod(shape) for shape in self.shapes.values()]
-        self.size = sum(self.sizes)
-
-    def flatten(self, weights: Weights) -> np.ndarray:
-        return np.concatenate([np.zeros(0, np.float32), *(weights[name].ravel() for name in self.shapes)])
-
-    def views(self, flat: Array) -> dict[str, Array]:
-        ends = np.cumsum(self.sizes).tolist()
-        places = zip(self.shapes.items(), self.sizes, ends, strict=True)
-        return {name: flat[end - size : end].reshape(shape) for (name, shape), size, end in places}
-
-
-@dataclass
-class Bucket:
-    """A run of nodes, with their weights, momentum and gradient each in one flat vector."""
-
-    nodes: list[Node]
-    layout: Layout
-    weight: Array
-    velocity: Array
-    gradient: Array = None
-
-
-def _runs(graph: Graph, limit: float) -> list[list[Node]]:
-    """Cut the nodes into runs of about `limit` weights. The first is small: nothing is left to hide its reduction."""
-    runs: list[list[Node]] = [[]]
-    size = limit * 0.75
-    for node in graph.nodes:
-        if size >= limit and node.trained:
-            runs.append([])
-            size = 0
-        runs[-1].append(node)
-        size += sum(math.prod(graph.weight_shapes[name]) for name in node.trained)
-    return runs
 
 
 class Backbone(ABC):
@@ -70,16 +27,21 @@ class Backbone(ABC):
             raise FacemillError("this network shares weights between layers; Facemill can run it but not train it")
         self.graph, self.store = graph, store
         self.buckets = []
-        for nodes in _runs(graph, BUCKET_ELEMENTS) if ranks > 1 else [list(graph.nodes)]:
-            layout = Layout(graph, (name for node in nodes for name in node.trained))
+        for run in runs_of_blocks(graph) if ranks > 1 else [blocks(graph)]:
+            layout = self._layout(run)
+            weight = store.array(layout.flatten(model.weights))
             momentum = store.array(layout.flatten(velocity)) if velocity else store.zeros(layout.size)
-            self.buckets.append(Bucket(nodes, layout, store.array(layout.flatten(model.weights)), momentum))
+            self.buckets.append(Bucket(run, layout, weight, momentum, gradient=store.zeros(layout.size)))
         self.statistics_layout = Layout(graph, graph.statistics)
         # One spare number keeps the vector from being empty in a network with no BatchNorm.
         self.statistics = store.array(np.append(self.statistics_layout.flatten(model.weights), np.float32(0)))
         moving = {name for node in graph.nodes for name in node.trained + node.statistics}
         self.fixed = {name: model.weights[name] for name in names if name not in moving}
         self.random = any(node.op == "Dropout" for node in graph.nodes)
+
+    def _layout(self, run: list[Block]) -> Layout:
+        """Where a bucket keeps its weights."""
+        return Layout(self.graph, (name for block in run for node in block for name in node.trained))
 
     @abstractmethod
     def forward(self, images: Any, seed: int) -> Array:
@@ -103,7 +65,7 @@ class Backbone(ABC):
         self._settle_statistics(update.skip)
 
     def _copy(self, layout: Layout, flat: Array) -> Weights:
-        return layout.views(self.store.numpy(flat).copy())
+        return {name: view.copy() for name, view in layout.views(self.store.numpy(flat)).items()}
 
     def weights(self) -> Weights:
         """A copy of this rank's weights and statistics."""

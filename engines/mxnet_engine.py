@@ -124,7 +124,6 @@ class MxnetBackbone(Backbone):
         arguments = {INPUT: self.images} | {name: store.array(value) for name, value in self.fixed.items()}
         gradients: dict[str, Array] = {}
         for bucket in self.buckets:
-            bucket.gradient = store.zeros(bucket.layout.size)
             arguments |= bucket.layout.views(bucket.weight)
             gradients |= bucket.layout.views(bucket.gradient)
         self.executor = lower(model.graph, engine.gpu is None, half, training=True).bind(

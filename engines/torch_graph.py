@@ -10,6 +10,8 @@ from torch.nn import functional
 
 from facemill.networks.graph import Node
 
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+Plan = list[tuple[Node, tuple[str, ...]]]
 BINARY: dict[str, Callable[[Any, Any], Tensor]] = {
     "elemwise_add": operator.add,
     "broadcast_add": operator.add,
@@ -21,7 +23,12 @@ BINARY: dict[str, Callable[[Any, Any], Tensor]] = {
 }
 
 
-def pixels(images: Tensor) -> Tensor:
+def autocast(device: torch.device, precision: str) -> torch.autocast:
+    low = precision != "fp32"
+    return torch.autocast(device.type, DTYPES[precision] if low else None, enabled=low, cache_enabled=False)
+
+
+def _pixels(images: Tensor) -> Tensor:
     """uint8 NHWC as float NCHW. The memory stays channels-last, which is the fast layout."""
     return images.permute(0, 3, 1, 2).float()
 
@@ -31,18 +38,14 @@ def _convolution(node: Node, x: Tensor, weight: Tensor, bias: Tensor | None = No
     if x.is_cpu and x.requires_grad and groups > 1 and max(stride) > 1:
         # oneDNN has no fast bf16 backward pass for these. Three of them would take 40% of a MobileFaceNet step.
         with torch.autocast("cpu", enabled=False):
-            return functional.conv2d(x.float(), weight, bias, stride, pad, dilate, groups).to(x.dtype)
+            return functional.conv2d(x.float(), weight.float(), bias, stride, pad, dilate, groups).to(x.dtype)
     return functional.conv2d(x, weight, bias, stride, pad, dilate, groups)
 
 
-def _batch_norm(node: Node, x: Tensor, params: list[Tensor], measured: list[Tensor] | None) -> Tensor:
+def _batch_norm(node: Node, x: Tensor, params: list[Tensor], training: bool) -> Tensor:
     gamma, beta, mean, variance = params
-    training = measured is not None and not node.attrs["use_global_stats"]
-    if measured is not None:
-        if training:  # at momentum 1 these receive the batch's own statistics
-            mean, variance = torch.zeros_like(mean), torch.zeros_like(variance)
-        measured += [mean, variance]
-    return functional.batch_norm(x, mean, variance, gamma, beta, training, 1.0, node.attrs["eps"])
+    measuring = training and not node.attrs["use_global_stats"]
+    return functional.batch_norm(x, mean, variance, gamma, beta, measuring, momentum=1.0, eps=node.attrs["eps"])
 
 
 class _VectorisedPrelu(torch.autograd.Function):
@@ -78,8 +81,8 @@ def _pool(node: Node, x: Tensor) -> Tensor:
     return functional.avg_pool2d(x, *window, ceil_mode=full, count_include_pad=attrs["count_include_pad"])
 
 
-def apply(node: Node, inputs: list[Tensor], params: list[Tensor], measured: list[Tensor] | None) -> Tensor:
-    """A node's output. In training, `measured` collects each BatchNorm's batch mean and unbiased variance."""
+def apply(node: Node, inputs: list[Tensor], params: list[Tensor], training: bool) -> Tensor:
+    """A node's output. In training, BatchNorm overwrites its statistics with the batch's mean and unbiased variance."""
     x, attrs = inputs[0], node.attrs
     op = node.op
     if op in BINARY:
@@ -87,7 +90,7 @@ def apply(node: Node, inputs: list[Tensor], params: list[Tensor], measured: list
     if op == "Convolution":
         return _convolution(node, x, *params)
     if op == "BatchNorm":
-        return _batch_norm(node, x, params, measured)
+        return _batch_norm(node, x, params, training)
     if op == "LeakyReLU":
         return _prelu(x, params[0]) if params else functional.leaky_relu(x, attrs["slope"])
     if op == "Activation":
@@ -104,7 +107,7 @@ def apply(node: Node, inputs: list[Tensor], params: list[Tensor], measured: list
     if op == "Reshape":
         return x.reshape(len(x), *(size or x.shape[axis + 1] for axis, size in enumerate(attrs["shape"][1:])))
     if op == "Dropout":
-        return functional.dropout(x, attrs["p"], measured is not None)
+        return functional.dropout(x, attrs["p"], training)
     if op == "Concat":
         return torch.cat(inputs, 1)
     if op == "L2Normalization":
@@ -113,22 +116,18 @@ def apply(node: Node, inputs: list[Tensor], params: list[Tensor], measured: list
     return x
 
 
-def plan(nodes: Sequence[Node], wanted: set[str]) -> list[tuple[Node, tuple[str, ...]]]:
+def plan(nodes: Sequence[Node]) -> Plan:
     """Each node with the values that nothing needs after it, so that they can be freed."""
     last = {name: node.name for node in nodes for name in node.inputs}
-    return [(n, tuple({name for name in n.inputs if last[name] == n.name} - wanted)) for n in nodes]
+    return [(node, tuple({name for name in node.inputs if last[name] == node.name})) for node in nodes]
 
 
-def run(
-    steps: list[tuple[Node, tuple[str, ...]]],
-    values: dict[str, Tensor],
-    weights: dict[str, Tensor],
-    measured: list[Tensor] | None = None,
-) -> dict[str, Tensor]:
-    values = dict(values)
+def run(steps: Plan, x: Tensor, weights: dict[str, Tensor], training: bool = False) -> Tensor:
+    """The last node's output, where `x` is the first node's input: a batch of images, or an earlier block's output."""
+    values = {steps[0][0].inputs[0]: _pixels(x) if x.dtype == torch.uint8 else x}
     for node, spent in steps:
         inputs, params = [values[name] for name in node.inputs], [weights[name] for name in node.params]
-        values[node.name] = apply(node, inputs, params, measured)
+        values[node.name] = apply(node, inputs, params, training)
         for name in spent:
             del values[name]
-    return values
+    return values[steps[-1][0].name]

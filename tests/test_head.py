@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from facemill.default import LOSSES
 from facemill.engines.arrays import NumpyArrays, Update
-from facemill.engines.torch_engine import TorchArrays
+from facemill.engines.torch_arrays import TorchArrays
 from facemill.engines.world import World, share
 from facemill.settings import resolve
 from facemill.training.centres import VELOCITY, WEIGHT, Centres

@@ -15,7 +15,8 @@ from facemill.datasets.pairs import PairSet
 from facemill.datasets.sets import Dataset
 from facemill.default import Settings
 from facemill.engines.arrays import Array
-from facemill.engines.base import Engine, Layout
+from facemill.engines.base import Engine
+from facemill.engines.buckets import Layout
 from facemill.errors import FacemillError
 from facemill.networks.graph import Graph, Model
 from facemill.training.faults import BadImages, StopRequests, Watchdog

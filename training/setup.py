@@ -16,7 +16,8 @@ from facemill.datasets.loader import Loader, Stream
 from facemill.datasets.sets import Dataset
 from facemill.default import DATASETS, Settings
 from facemill.engines.arrays import Arrays, NumpyArrays
-from facemill.engines.base import Engine, Layout
+from facemill.engines.base import Engine
+from facemill.engines.buckets import Layout
 from facemill.engines.choice import gpu_obstacle, gpus
 from facemill.engines.launch import cores
 from facemill.engines.world import World

@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from facemill import files
-from facemill.engines.base import Layout
+from facemill.engines.buckets import Layout
 from facemill.engines.world import World, share
 from facemill.errors import FacemillError
 from facemill.networks.checkpoint import load_model, save_model
