@@ -51,7 +51,12 @@ DATASETS = {
 DEMO = {"network": "tiny", "batch_size": 32, "epochs": 6, "verify_start": 0, "log_every": 50}
 
 # Each network's embedding size. `networks/backbones.py` builds them.
-NETWORKS = {"r18": 512, "r34": 512, "r50": 512, "r100": 512, "r200": 512, "y1": 128, "y2": 256, "tiny": 64}
+NETWORKS = {
+    **dict.fromkeys(("r18", "r34", "r50", "r100", "r200", "mbf", "mbf_large"), 512),
+    "y1": 128,
+    "y2": 256,
+    "tiny": 64,
+}
 
 # The target logit is scale * (cos(m1 * theta + m2) - m3). AdaFace sets m2 and m3 for each image from its norm.
 LOSSES = {

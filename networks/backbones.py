@@ -16,6 +16,7 @@ IRESNET_UNITS = {
     "r200": (6, 26, 60, 6),
 }
 MOBILE_BLOCKS = {"y1": (1, 4, 6, 2), "y2": (2, 8, 16, 4)}
+WIDE_MOBILE = {"mbf": ((1, 4, 6, 2), 2), "mbf_large": ((2, 8, 12, 4), 4)}  # blocks, and the widening
 BATCH_NORM_PARAMS = ("gamma", "beta", "moving_mean", "moving_var")
 
 
@@ -48,9 +49,11 @@ class Builder:
     def add(self, x: str, shortcut: str) -> str:
         return self.node("elemwise_add", f"_plus{sum(node.op == 'elemwise_add' for node in self.nodes)}", x, shortcut)
 
+    def dropout(self, x: str, chance: float) -> str:
+        return self.node("Dropout", "dropout0", x, p=chance) if chance else x
+
     def finish(self, x: str, size: int, dropout: float, weight: str = "pre_fc1_weight", eps: float = 2e-5) -> Graph:
-        if dropout:
-            x = self.node("Dropout", "dropout0", x, p=dropout)
+        x = self.dropout(x, dropout)
         self.nodes.append(Node("FullyConnected", "pre_fc1", (x,), (weight, "pre_fc1_bias"), {"num_hidden": size}))
         self.node("BatchNorm", "fc1", "pre_fc1", params=BATCH_NORM_PARAMS, eps=eps, fix_gamma=True)
         return Graph(tuple(self.nodes))
@@ -74,30 +77,53 @@ def iresnet(
     return net.finish(net.norm(x, "bn1"), embedding_size, dropout, eps=eps)
 
 
-def mobilefacenet(blocks: Sequence[int], embedding_size: int, dropout: float = 0.0) -> Graph:
-    net = Builder(eps=1e-3)
+class MobileBuilder(Builder):
+    """MobileFaceNet's layers. A `shape` is the arguments of `conv` after the name."""
 
-    def linear(x: str, name: str, *shape: int) -> str:
-        return net.norm(net.conv(x, f"{name}_conv2d", *shape), f"{name}_batchnorm")
+    def linear(self, x: str, name: str, *shape: int) -> str:
+        return self.norm(self.conv(x, f"{name}_conv2d", *shape), f"{name}_batchnorm")
 
-    def layer(x: str, name: str, *shape: int) -> str:
-        return net.prelu(linear(x, name, *shape), f"{name}_relu")
+    def layer(self, x: str, name: str, *shape: int) -> str:
+        return self.prelu(self.linear(x, name, *shape), f"{name}_relu")
 
-    def bottleneck(x: str, name: str, inner: int, width: int, stride: int) -> str:
-        x = layer(layer(x, f"{name}_conv_sep", inner, 1), f"{name}_conv_dw", inner, 3, stride, inner)
-        return linear(x, f"{name}_conv_proj", width, 1)
+    def bottleneck(self, x: str, name: str, inner: int, width: int, stride: int) -> str:
+        x = self.layer(x, f"{name}_conv_sep", inner, 1)
+        x = self.layer(x, f"{name}_conv_dw", inner, 3, stride, inner)
+        return self.linear(x, f"{name}_conv_proj", width, 1)
 
-    def residuals(x: str, stage: int, inner: int, width: int) -> str:
-        for block in range(blocks[stage - 2]):
-            x = net.add(bottleneck(x, f"res_{stage}_block{block}", inner, width, 1), x)
+    def residuals(self, x: str, stage: int, count: int, inner: int, width: int) -> str:
+        for block in range(count):
+            x = self.add(self.bottleneck(x, f"res_{stage}_block{block}", inner, width, 1), x)
         return x
 
-    x = layer(net.pixels, "conv_1", 64, 3, 2)
-    x = layer(x, "conv_2_dw", 64, 3, 1, 64) if blocks[0] == 1 else residuals(x, 2, 64, 64)
-    for stage, down, inner, width in ((3, 128, 128, 64), (4, 256, 256, 128), (5, 512, 256, 128)):
-        x = residuals(bottleneck(x, f"dconv_{stage - 1}{stage}", down, width, 2), stage, inner, width)
-    x = linear(layer(x, "conv_6sep", 512, 1), "conv_6dw7_7", 512, 7, 1, 512)
-    return net.finish(x, embedding_size, dropout, weight="fc1_weight")
+    def body(self, x: str, blocks: Sequence[int], widening: int = 1) -> str:
+        """Stages 3 to 5, and the depthwise layer that leaves one pixel of 512 channels."""
+        stages = ((3, 128, 128, 64), (4, 256, 256, 128), (5, 512, 256, 128))
+        for count, (stage, down, inner, width) in zip(blocks, stages, strict=True):
+            x = self.bottleneck(x, f"dconv_{stage - 1}{stage}", down, width * widening, 2)
+            x = self.residuals(x, stage, count, inner, width * widening)
+        return self.linear(self.layer(x, "conv_6sep", 512, 1), "conv_6dw7_7", 512, 7, 1, 512)
+
+
+def mobilefacenet(blocks: Sequence[int], embedding_size: int, dropout: float = 0.0) -> Graph:
+    """As in InsightFace's MXNet code."""
+    net = MobileBuilder(eps=1e-3)
+    x = net.layer(net.pixels, "conv_1", 64, 3, 2)
+    x = net.layer(x, "conv_2_dw", 64, 3, 1, 64) if blocks[0] == 1 else net.residuals(x, 2, blocks[0], 64, 64)
+    return net.finish(net.body(x, blocks[1:]), embedding_size, dropout, weight="fc1_weight")
+
+
+def wide_mobilefacenet(blocks: Sequence[int], widening: int, embedding_size: int, dropout: float = 0.0) -> Graph:
+    """As in `arcface_torch`: wider between the units, with no bias in its last layer and a trained last scale."""
+    net = MobileBuilder(eps=1e-5, pixel_scale=1 / 127.5)
+    width = 64 * widening
+    x = net.layer(net.pixels, "conv_1", width, 3, 2)
+    x = net.layer(x, "conv_2_dw", width, 3, 1, 64) if blocks[0] == 1 else net.residuals(x, 2, blocks[0], 128, width)
+    x = net.dropout(net.body(x, blocks[1:], widening), dropout)
+    net.norm(
+        net.node("FullyConnected", "pre_fc1", x, params=["weight"], num_hidden=embedding_size, no_bias=True), "fc1"
+    )
+    return Graph(tuple(net.nodes))
 
 
 def tiny(embedding_size: int, dropout: float = 0.0) -> Graph:
@@ -114,6 +140,8 @@ def build(name: str, embedding_size: int, dropout: float = 0.0) -> Graph:
         return iresnet(IRESNET_UNITS[name], embedding_size, dropout)
     if name in MOBILE_BLOCKS:
         return mobilefacenet(MOBILE_BLOCKS[name], embedding_size, dropout)
+    if name in WIDE_MOBILE:
+        return wide_mobilefacenet(*WIDE_MOBILE[name], embedding_size, dropout)
     return {"tiny": tiny}[name](embedding_size, dropout)
 
 
