@@ -10,8 +10,9 @@ import click
 from facemill import files
 from facemill.commands.common import FOLDER, depth_option, json_option, size_option
 from facemill.datasets.audit import audit_dataset, audit_pairs
+from facemill.datasets.lists import LIST_SUFFIXES
 from facemill.datasets.pairs import find_pairs, read_pairs
-from facemill.datasets.sources import LIST_SUFFIXES, open_dataset
+from facemill.datasets.sources import open_dataset
 from facemill.errors import FacemillError
 from facemill.evaluation.crops import crop_warnings
 from facemill.evaluation.faces import Runtime

@@ -15,6 +15,7 @@ from facemill.errors import FacemillError
 from facemill.files import read_text
 
 Row = TypeVar("Row")
+LIST_SUFFIXES = (".lst", ".list", ".txt", ".csv", ".tsv")
 NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d{1,3})?")
 IMAGE_NAME = re.compile(rf"\.({'|'.join(extension[1:] for extension in EXTENSIONS)})\b", re.IGNORECASE)
 OTHER_IMAGES = (".heic", ".heif", ".avif", ".tif", ".tiff", ".gif")  # data all the same, and named as unusable
@@ -132,6 +133,11 @@ def read_training_list(path: Path) -> Iterator[Entry]:
 
 def folded(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
+
+
+def name_key(name: str) -> str:
+    """What two names of one person share, whatever the letter case and the folders above, on disk or in a table."""
+    return folded(name.rpartition("/")[2].encode(errors="backslashreplace").decode())
 
 
 @lru_cache(maxsize=4096)

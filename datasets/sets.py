@@ -23,7 +23,7 @@ from facemill.files import atomic, cache_folder
 log = logging.getLogger(__name__)
 
 Index = dict[str, np.ndarray]
-INDEX_VERSION = 1
+INDEX_VERSION = 2
 CACHED_FROM = 1 << 20  # bytes; smaller files are indexed faster than a cache is read
 
 
@@ -160,15 +160,32 @@ class FileSet(Dataset):
     def aligned(self, index: int) -> bool:
         return bool(self._index["aligned"][index])
 
+    @property
+    def folders(self) -> list[str]:
+        """The name of each class's folder, if every class has a folder of its own; else nothing."""
+        return self._index["folders"].tobytes().decode(errors="surrogateescape").split("/")[:-1]
+
     def _content(self) -> np.ndarray:
         return self._index["paths"]
+
+
+def _own_folders(folders: list[str]) -> bytes:
+    """The name of each class's folder with a slash after it, if those names tell the classes apart."""
+    names = [folder.rpartition("/")[2] for folder in folders]
+    if len(names) < 2 or len(set(names) - {"", ".", ".."}) < len(names):
+        return b""
+    return "".join(f"{name}/" for name in names).encode(errors="surrogateescape")
 
 
 def index_files(entries: Iterable[Entry]) -> Index:
     paths, aligned = bytearray(), bytearray()
     bounds, labels, marked, marks = array("q", [0]), array("q"), array("q"), array("f")
     seen: dict[int, int] = {}  # labels of any size, numbered as they come
+    homes: dict[int, str] = {}  # each label's folder, or "" if it has several
     for entry in entries:
+        folder = entry.path.rpartition("/")[0]
+        if homes.setdefault(entry.label, folder) != folder:
+            homes[entry.label] = ""
         if entry.marks:
             marked.append(len(labels))
             marks.extend((*entry.marks, *[np.nan] * 6)[:10])
@@ -186,6 +203,7 @@ def index_files(entries: Iterable[Entry]) -> Index:
         "aligned": np.array(aligned, np.uint8),
         "marked": np.array(marked),
         "marks": np.array(marks).reshape(-1, 10),
+        "folders": np.frombuffer(_own_folders([homes[label] for label in classes]), np.uint8),
     }
 
 

@@ -6,11 +6,10 @@ import numpy as np
 
 from facemill.datasets.folders import FolderSet
 from facemill.datasets.images import BadImage, Size, WrongSize, decode, fit
-from facemill.datasets.lists import read_training_list
+from facemill.datasets.lists import LIST_SUFFIXES, read_training_list
 from facemill.datasets.sets import Dataset, FileSet, RecordSet, cached, index_files
 from facemill.errors import FacemillError
 
-LIST_SUFFIXES = (".lst", ".txt", ".csv", ".tsv")
 TRIED = 32  # images of a set, before any long work on it
 
 
