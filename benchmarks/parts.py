@@ -16,6 +16,7 @@ from facemill.engines.arrays import Update
 from facemill.evaluation import templates
 from facemill.settings import resolve
 from facemill.training.centres import Centres
+from facemill.training.sampling import Sampler
 from facemill.training.setup import build_head, open_run
 
 
@@ -36,13 +37,17 @@ def head(engine: str, classes: int, ratio: float, batch: int, size: int, precisi
     arrays, random = runner.head_arrays(runner.precision(precision)), np.random.default_rng(0)
     centres = Centres(range(classes), size, arrays)
     centres.randomise(0, runner.threads)
-    softmax = build_head(resolve({"sample_ratio": ratio}), 64, centres, runner.world)
+    softmax = build_head(resolve({}), 64, centres, runner.world)
     embeddings = arrays.array(random.standard_normal((batch, size), np.float32))
+    sampler, upcoming = Sampler(centres.owned, ratio, seed=0, rank=0), random.integers(classes, size=(1, batch))
     for step in itertools.count():
-        softmax.begin(random.integers(classes, size=(1, batch)), random)
-        _, loss, _ = softmax.differentiate(embeddings, 0)
+        labels, upcoming = upcoming, random.integers(classes, size=(1, batch))
+        rows = sampler.draw(labels, step).rows
+        sampler.expect(upcoming, step + 1)
+        softmax.begin(labels, rows)
+        _, figures = softmax.differentiate(embeddings, 0)
         softmax.update(Update(0.1, 0.9, 5e-4, arrays.zeros(1) + 1, arrays.zeros(1)))
-        print(f"Iter:{step}", arrays.numpy(loss))
+        print(f"Iter:{step}", arrays.numpy(figures.loss))
 
 
 @main.command()

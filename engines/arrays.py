@@ -65,6 +65,10 @@ class Arrays(ABC):
     def sgd(self, weight: Array, velocity: Array, gradient: Array, update: Update) -> None:
         """Apply `update` in place. The gradient may be overwritten."""
 
+    def as_numbers(self, truths: Array) -> Array:
+        """1 where true, and else 0."""
+        return truths + self.zeros(1)
+
     def take(self, a: Array, rows: Array) -> Array:
         return a[rows]
 

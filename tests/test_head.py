@@ -15,7 +15,7 @@ from facemill.engines.world import World, share
 from facemill.settings import resolve
 from facemill.training.centres import VELOCITY, WEIGHT, Centres
 from facemill.training.margins import Margin
-from facemill.training.partial_fc import sample
+from facemill.training.sampling import Sampler, sample
 from facemill.training.setup import build_head
 
 CLASSES, SIZE, BATCH = 701, 16, 24
@@ -35,7 +35,13 @@ def dense(embeddings, centres, labels, loss, scale):
     logits = scale * torch.where(torch.nn.functional.one_hot(labels, len(w)).bool(), target, cosines)
     value = torch.nn.functional.cross_entropy(logits, labels)
     value.backward()
-    return value.item(), (cosines.argmax(1) == labels).double().mean().item(), x.grad.numpy(), w.grad.numpy()
+    figures = [
+        value.item(),
+        torch.nn.functional.cross_entropy(scale * cosines, labels).item(),
+        (cosines.argmax(1) == labels).double().mean().item(),
+        torch.nn.functional.normalize(x).var(0, correction=0).sum().item(),
+    ]
+    return figures, x.grad.numpy(), w.grad.numpy()
 
 
 def make_arrays(kind):
@@ -69,17 +75,21 @@ def test_loss_gradients_and_update(kind, loss, scale, ratio):
     centres.write(WEIGHT, 0, weights.copy())
     centres.write(VELOCITY, 0, velocity.copy())
     before = [centres.read(each, 0, CLASSES) for each in (WEIGHT, VELOCITY)]
-    head = build_head(resolve({"loss": loss, "sample_ratio": ratio}), scale, centres, World())
-    head.begin(labels[None], random)
+    head = build_head(resolve({"loss": loss}), scale, centres, World())
+    head.begin(labels[None], sample(CLASSES, np.unique(labels), ratio, random))
     rows = np.concatenate([tile.rows for tile in head.tiles])
     assert len(rows) == int(CLASSES * ratio) and len(head.tiles) > 2
-    gradient, value, accuracy = map(ops.numpy, head.differentiate(ops.array(embeddings), 0))
+    gradient, figures = head.differentiate(ops.array(embeddings), 0)
     head.update(Update(0.1, 0.9, 5e-4, ops.zeros(1) + 1, ops.zeros(1)))
 
-    loss64, accuracy64, of_x, of_w = dense(embeddings, weights[rows], np.searchsorted(rows, labels), loss, scale)
+    figures64, of_x, of_w = dense(embeddings, weights[rows], np.searchsorted(rows, labels), loss, scale)
     moved = 0.9 * velocity[rows] + of_w + 5e-4 * weights[rows]
     after = [centres.read(each, 0, CLASSES) for each in (WEIGHT, VELOCITY)]
-    pairs = [(value, loss64), (accuracy, accuracy64), (gradient, of_x), (after[1][rows], moved)]
+    pairs = [
+        *zip(map(ops.numpy, figures), figures64, strict=True),
+        (ops.numpy(gradient), of_x),
+        (after[1][rows], moved),
+    ]
     for actual, expected in [*pairs, (after[0][rows], weights[rows] - 0.1 * moved)]:
         assert np.linalg.norm(actual - expected) <= tolerance * np.linalg.norm(expected)
     assert all((np.delete(a, rows, 0) == np.delete(b, rows, 0)).all() for a, b in zip(after, before, strict=True))
@@ -101,6 +111,16 @@ def test_sampling_keeps_every_positive(owned, ratio, seed):
     rows = np.arange(owned) if rows is None else rows
     assert set(positives) <= set(rows) <= set(range(owned)) and (np.diff(rows) > 0).all()
     assert len(rows) == max(int(owned * ratio), len(positives), 1)
+
+
+def test_a_draw_made_ahead_is_the_same_draw_also_if_the_labels_turn_out_otherwise():
+    sampler, labels = Sampler(range(100, 900), 0.1, seed=1, rank=2), np.int32([[5, 150, 899]])
+    plain = sampler.draw(labels, 6)
+    dropout_seed = plain.random.integers(2**31)
+    for expected, seen in ((labels.ravel(), 6), (np.int32([5, 6, 7]), 6), (labels.ravel(), 9)):
+        sampler.expect(expected, seen)
+        rows, random = sampler.draw(labels, 6)
+        assert {50, 799} < set(rows) and (rows == plain.rows).all() and random.integers(2**31) == dropout_seed
 
 
 def test_negatives_are_drawn_uniformly():

@@ -105,7 +105,7 @@ def build_head(settings: Settings, scale: float, centres: Centres, world: World)
     m1, m2, m3 = (float(each or 0) for each in (settings.m1, settings.m2, settings.m3))
     adaptive = settings.loss == "adaface"
     margin = AdaFace(arrays, m1, settings.adaface_m, settings.adaface_h) if adaptive else Margin(arrays, m1, m2, m3)
-    return PartialFC(centres, margin, scale, settings.sample_ratio or 1, world)
+    return PartialFC(centres, margin, scale, world)
 
 
 def _fill_centres(run: Run, checkpoint: Path | None, model: Model, stream: Stream) -> None:
