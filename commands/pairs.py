@@ -34,7 +34,7 @@ def command(
     detector: Path | None,
     overwrite: bool,
 ) -> None:
-    """Build a validation set from LFW's pairs.txt, lines of path, path and flag, or CFP's Protocol folder."""
+    """Build a validation set from LFW's, CALFW's or CPLFW's list, lines of two paths and a flag, or CFP's Protocol."""
     refuse_overwrite(output, overwrite)
     cropper = Cropper(align, detector)
     if source.is_dir():

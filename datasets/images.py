@@ -1,8 +1,11 @@
 """Encoded images to RGB arrays, and back."""
 
 import io
+import os
+import stat
 import warnings
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import cv2
@@ -14,11 +17,14 @@ from facemill.errors import FacemillError
 
 MAX_PIXELS = 1 << 26
 MAX_BYTES = 256 << 20
-FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "PPM")
-EXTENSIONS = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".pgm", ".ppm")
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "PPM", "TIFF")
+FORMAT_NAMES = "JPEG, PNG, WebP, BMP, PGM, TIFF, AVIF or HEIC"
+FIRST_EXTENSIONS = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".pgm", ".ppm")  # all that 0.1 read
+EXTENSIONS = (*FIRST_EXTENSIONS, ".tif", ".tiff", ".avif", ".heic", ".heif", ".hif")
 Size = tuple[int, int]  # height, width
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is the stricter limit
+warnings.filterwarnings("ignore", module="PIL.TiffImagePlugin")  # about tags, and with no file's name
 
 
 class BadImage(FacemillError):
@@ -29,15 +35,46 @@ class WrongSize(BadImage):
     pass
 
 
+class Unreadable(BadImage):
+    """The bytes could not be had at all, which says more about the disk than about the image."""
+
+
+def _open_at_once(path: str, flags: int) -> int:
+    """A plain open of a named pipe waits for a writer, perhaps for ever."""
+    return os.open(path, flags | os.O_NONBLOCK)
+
+
 def read_file(path: str) -> bytes:
     try:
-        with open(path, "rb") as file:
-            if file.seek(0, io.SEEK_END) > MAX_BYTES:
+        with open(path, "rb", buffering=0, opener=_open_at_once) as file:
+            status = os.fstat(file.fileno())
+            if not stat.S_ISREG(status.st_mode):
+                raise BadImage("not a file, but a pipe or a device")
+            if status.st_size > MAX_BYTES:
                 raise BadImage(f"the file is over the limit of {MAX_BYTES >> 20} MB")
-            file.seek(0)
             return file.read()
     except OSError as error:
-        raise BadImage(error.strerror or str(error)) from None
+        raise Unreadable(error.strerror or str(error)) from None
+
+
+@cache
+def _load_heic_codec() -> None:
+    try:
+        import pillow_heif
+    except ImportError:
+        raise FacemillError("HEIC photos need a codec. Install it with: pip install pillow-heif") from None
+    pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
+
+
+def _open(data: bytes) -> Image.Image:
+    """The image with its header read, and none of its pixels."""
+    if data[4:8] != b"ftyp":  # the container of AVIF and HEIC, which goes on with the brands that it follows
+        return Image.open(io.BytesIO(data), formats=FORMATS)
+    brands = data[8 : min(256, int.from_bytes(data[:4]))]
+    if b"avif" in brands or b"avis" in brands:
+        return Image.open(io.BytesIO(data), formats=["AVIF"])
+    _load_heic_codec()
+    return Image.open(io.BytesIO(data), formats=["HEIF"])
 
 
 def is_plain_jpeg(data: bytes) -> bool:
@@ -75,9 +112,12 @@ def decode(data: bytes) -> np.ndarray:
     if (pixels := _decode_plain(data, lambda size: size[0] * size[1] <= MAX_PIXELS)) is not None:
         return pixels
     try:
-        image: Image.Image = Image.open(io.BytesIO(data), formats=FORMATS)
+        image = _open(data)
         if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
+        if image.mode == "F" or (image.format, image.mode) == ("TIFF", "I"):
+            raise BadImage("its pixels are signed or of 32 bits, so black and white are not known")
+        image.load()  # first, because loading a TIFF turns it and drops the tag
         if (turn := _turn(image)) is not None:
             image = image.transpose(turn)
         if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip
@@ -86,7 +126,9 @@ def decode(data: bytes) -> np.ndarray:
     except Image.DecompressionBombError:
         raise BadImage(f"the image is over the limit of {MAX_PIXELS:,} pixels") from None
     except Image.UnidentifiedImageError:
-        raise BadImage("not a JPEG, PNG, WebP, BMP or PGM image") from None
+        raise BadImage(f"not a {FORMAT_NAMES} image") from None
+    except FacemillError:
+        raise
     except Exception as error:  # Pillow raises many kinds on damaged data
         raise BadImage(f"damaged image: {error}") from None
 
@@ -105,8 +147,8 @@ def is_portable(data: bytes) -> bool:
     """Whether any trainer's decoder sees in this usable image what `decode` does, so that it can be copied."""
     if is_plain_jpeg(data) and b"Adobe" not in data[:4096]:  # Adobe's marker comes with CMYK
         return True
-    image = Image.open(io.BytesIO(data), formats=FORMATS)
-    return _turn(image) is None and image.format in ("JPEG", "PNG") and image.mode in ("RGB", "L")
+    image = _open(data)
+    return image.format in ("JPEG", "PNG") and image.mode in ("RGB", "L") and _turn(image) is None
 
 
 def sheet(images: Sequence[np.ndarray], columns: int, captions: Sequence[str] = ()) -> np.ndarray:

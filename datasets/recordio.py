@@ -1,6 +1,7 @@
 """MXNet's RecordIO, read and written without MXNet."""
 
 import os
+import re
 import struct
 import warnings
 from array import array
@@ -19,6 +20,7 @@ LENGTH_MASK = (1 << LENGTH_BITS) - 1
 WHOLE, FIRST, MIDDLE, LAST = range(4)
 FRAME = struct.Struct("<II")
 HEADER = struct.Struct("<IfQQ")  # count of extra labels, label, id, id2
+LARGE = 1 << 20  # bytes; a record that claims more is held against the size of its file
 SCAN_BYTES = 64 << 20  # of the file mapped at a time while it is indexed
 
 # `size` is the length of the image: 0 in the header and identity records of InsightFace's layout.
@@ -42,6 +44,8 @@ def read_payload(descriptor: int, offset: int, expected: int = 0) -> tuple[bytes
             raise BrokenRecord("does not start where a record should")
         body = data[FRAME.size : FRAME.size + length]
         if length > expected:
+            if length > LARGE and offset + length > os.fstat(descriptor).st_size:  # pread would claim it all first
+                raise BrokenRecord("is cut off")
             body = os.pread(descriptor, length, offset + FRAME.size)
         if len(body) < length:
             raise BrokenRecord("is cut off")
@@ -112,6 +116,8 @@ def write_set(folder: Path, images: Iterable[tuple[bytes, int]], size: tuple[int
 
 
 def _read_index(path: Path) -> tuple[np.ndarray, np.ndarray]:
+    if not path.is_file():
+        raise FacemillError(f"{path} is not a file. Delete it to have the .rec indexed anew.")
     try:
         with warnings.catch_warnings(action="ignore"):  # an empty file is reported as a set with no images
             table = np.loadtxt(path, np.int64, ndmin=2, usecols=(0, 1), encoding="utf-8-sig")
@@ -138,32 +144,83 @@ def _scan_window(path: Path, size: int, records: np.ndarray) -> np.ndarray:
     """Fill in the ordinary records among `records`, all at once. Returns which ones need a closer look."""
     offsets = records["offset"]
     words = 9  # the frame, the header and a first extra label
-    plain = (offsets % 4 == 0) & (offsets >= 0) & (offsets + 4 * words <= size)
+    plain = (offsets % 4 == 0) & (offsets >= 0) & (offsets <= size - 4 * words)
     if plain.any():
         first, last = offsets[plain][[0, -1]].tolist()
         window = np.memmap(path, "<u4", "r", first, ((last - first) // 4 + words,))
         at = np.where(plain, offsets - first, 0) // 4
         length, extra = window[at + 1].astype(np.int64), window[at + 2].astype(np.int64)
         image = length - HEADER.size - 4 * extra
-        plain &= (window[at] == MAGIC) & (length <= LENGTH_MASK) & (offsets + FRAME.size + length <= size)
+        plain &= (window[at] == MAGIC) & (length <= LENGTH_MASK) & (offsets <= size - FRAME.size - length)
         plain &= image >= 0
         records["size"] = image
         records["label"] = window[np.where(extra > 0, at + 8, at + 3)].view("<f4")
     return ~plain
 
 
-def _check_complete(descriptor: int, records: np.ndarray, index: Path, size: int) -> None:
-    """An index that has every record up to some point, and none after it, has lost its end.
+def _promised_by_header(descriptor: int, records: np.ndarray) -> int | None:
+    """The key of the last image, if there is a header as in InsightFace's layout. `records` are in order of key."""
+    if records["key"][0] != 0 or records["size"][0]:
+        return None
+    payload, _ = read_payload(descriptor, int(records["offset"][0]))
+    end = float(records["label"][0])
+    if not HEADER.unpack_from(payload)[0] or not 1 <= end < 2**40:
+        return None
+    return int(end - np.spacing(np.float32(end)) // 2) - 1  # float32 rounds the larger counts
 
-    One with holes is a selection that somebody made.
+
+def _promised_by_property(path: Path) -> tuple[int, int]:
+    """The numbers of classes and of images in a `property` file, each 0 if it is not stated."""
+    if not path.is_file():
+        return 0, 0
+    with path.open("rb") as file:
+        found = re.match(rb"\D*(\d+)(?:.*\n(\d+)\s+shuffled)?", file.read(200))  # rec2shufrec adds the images
+    return (int(found[1]), int(found[2] or 0)) if found else (0, 0)
+
+
+def _broken_promise(path: Path, descriptor: int, records: np.ndarray, use_property: bool) -> str | None:
+    """How the records fall short of what the header or `property` says. They are in order of key."""
+    images = records[records["size"] > 0]
+    last = int(images["key"][-1]) if len(images) else 0
+    if records["key"][-1] > last and len(images):  # identity records follow, so the end of the images is there
+        return None
+    if (promised := _promised_by_header(descriptor, records)) is not None:
+        return f"the header has images up to key {promised:,}, and they end at {last:,}" if last < promised else None
+    stated = path.with_name("property")
+    if not use_property or not len(images) or (path.name != "train.rec" and path.with_name("train.rec").exists()):
+        return None
+    classes, count = _promised_by_property(stated)
+    if count > len(images):
+        return f"{stated} has {count:,} images, and there are {len(images):,}"
+    if classes - 1 > (highest := float(images["label"].max())):
+        return f"{stated} has {classes:,} classes, and the labels end at {highest:,.0f}"
+    return None
+
+
+def _check_complete(path: Path, descriptor: int, records: np.ndarray, size: int) -> None:
+    """Refuse a `.rec` or an `.idx` that has lost its end. `records` are in the order of the file.
+
+    An index with holes is a selection that somebody made, unless it stops short of what the set says of itself.
     """
+    index = path.with_suffix(".idx")
     _, end = read_payload(descriptor, int(records["offset"][-1]))
+    more = end < size and os.pread(descriptor, 4, end) == MAGIC_BYTES  # records past the last that the index has
     holes = records["offset"][0] or (np.diff(records["offset"]) > records["size"][:-1] + 512).any()
-    if end < size and not holes and os.pread(descriptor, 4, end) == MAGIC_BYTES:
+    if more and not holes:
         raise FacemillError(
             f"{index} is cut off: it ends at key {records['key'][-1]}, and the .rec has {size - end:,} bytes "
             "after that. Delete it to have the .rec indexed anew."
         )
+    # An index that ends where the .rec does bears it out, and `property` is often copied from another set.
+    use_property = more or not index.exists()
+    shortfall = _broken_promise(path, descriptor, records[np.argsort(records["key"], kind="stable")], use_property)
+    if shortfall and more:
+        raise FacemillError(
+            f"{index} is cut off: {shortfall}. Delete it to have the .rec indexed anew. If it is a selection of yours, "
+            "leave key 0 out of it and correct the count in `property`."
+        )
+    if shortfall:
+        raise FacemillError(f"{path} is truncated: {shortfall}. Copy it again.")
 
 
 def scan(path: Path) -> np.ndarray:
@@ -183,14 +240,14 @@ def scan(path: Path) -> np.ndarray:
             for row in np.flatnonzero(_scan_window(path, size, window)):
                 key, offset, _, _ = window[row].tolist()
                 try:
-                    label, image = unpack(read_payload(file.fileno(), offset if offset >= 0 else size)[0])
+                    label, image = unpack(read_payload(file.fileno(), offset if 0 <= offset < size else size)[0])
                 except BrokenRecord as error:
                     raise FacemillError(
                         f"{path} is truncated, damaged or does not match its index: key {key} {error}"
                     ) from None
                 window[row] = key, offset, len(image), label
-        if len(records) and index.exists():
-            _check_complete(file.fileno(), records, index, size)
-        if len(records) and (np.diff(records["offset"]) == 0).any():
+        if (np.diff(records["offset"]) == 0).any():
             raise FacemillError(f"{index} lists a record twice. Delete it to have the .rec indexed anew.")
+        if len(records):
+            _check_complete(path, file.fileno(), records, size)
     return records[np.argsort(records["key"], kind="stable")]

@@ -3,27 +3,28 @@
 import hashlib
 import logging
 import os
-import shutil
 import weakref
 import zlib
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 from facemill.datasets import recordio
-from facemill.datasets.images import BadImage, encode, read_file
+from facemill.datasets.images import Unreadable, encode, read_file
 from facemill.datasets.lists import Entry, locate
 from facemill.errors import FacemillError
-from facemill.files import atomic, cache_folder
+from facemill.files import atomic, cache_folder, remove
 
 log = logging.getLogger(__name__)
 
 Index = dict[str, np.ndarray]
 INDEX_VERSION = 2
+CHECKSUMS = "checksums"
 CACHED_FROM = 1 << 20  # bytes; smaller files are indexed faster than a cache is read
 
 
@@ -39,7 +40,7 @@ class Dataset(ABC):
 
     @abstractmethod
     def read(self, index: int) -> bytes:
-        """The encoded image. Raises BadImage."""
+        """The encoded image. Raises BadImage, which is Unreadable if the image is not where it was."""
 
     @abstractmethod
     def name(self, index: int) -> str:
@@ -69,6 +70,29 @@ def _number(labels: np.ndarray) -> Index:
     return {"labels": numbers.astype(np.int32), "classes": classes}
 
 
+def _checksums(folder: Path) -> str:
+    """A line for each array in a cached index, with the CRC-32 of its file."""
+    lines = []
+    for path in sorted(folder.glob("*.npy")):
+        crc = 0
+        with path.open("rb") as file:
+            while block := file.read(1 << 20):
+                crc = zlib.crc32(block, crc)
+        lines.append(f"{crc:08x} {path.name}\n")
+    return "".join(lines)
+
+
+def _load_index(folder: Path) -> Index | None:
+    """A cached index, or None if there is none or any byte of it has changed."""
+    try:
+        stored = (folder / CHECKSUMS).read_bytes()
+        if not stored or stored != os.fsencode(_checksums(folder)):
+            return None
+        return {file.stem: np.load(file, mmap_mode="r").view(np.ndarray) for file in folder.glob("*.npy")}
+    except OSError:
+        return None
+
+
 def cached(build: Callable[[], Index], *paths: Path) -> Index:
     """The index of some files, built once and then mapped from the cache for as long as they do not change."""
     stats = [path.stat() for path in paths if path.exists()]
@@ -77,26 +101,28 @@ def cached(build: Callable[[], Index], *paths: Path) -> Index:
     stamp = (INDEX_VERSION, [(each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in stats])
     place, version = (hashlib.sha256(ascii(key).encode()).hexdigest()[:16] for key in (paths[0].resolve(), stamp))
     folder = cache_folder() / f"index-{place}-{version}"
-    if not folder.is_dir():
-        index = build()
-        for outdated in set(cache_folder().glob(f"index-{place}-*")) - {folder}:
-            shutil.rmtree(outdated, ignore_errors=True)
-        try:
-            with atomic(folder) as partial:
-                partial.mkdir()
-                for name, values in index.items():
-                    np.save(partial / name, values)
-        except FacemillError as error:
-            if not folder.is_dir():  # else another process was first
-                log.warning("%s will be indexed again next time: %s", paths[0], error)
-                return index
-    return {file.stem: np.load(file, mmap_mode="r").view(np.ndarray) for file in folder.glob("*.npy")}
+    if index := _load_index(folder):
+        return index
+    for outdated in cache_folder().glob(f"index-{place}-*"):
+        with suppress(OSError):
+            remove(outdated)
+    index = build()
+    try:
+        with atomic(folder) as partial:
+            partial.mkdir()
+            for name, values in index.items():
+                np.save(partial / name, values)
+            (partial / CHECKSUMS).write_text(_checksums(partial))
+    except FacemillError as error:
+        if not folder.is_dir():  # else another process was first
+            log.warning("%s will be indexed again next time: %s", paths[0], error)
+    return _load_index(folder) or index  # mapped, so that the ranks of a host share its memory
 
 
 class RecordSet(Dataset):
     def __init__(self, path: Path) -> None:
         self.path = path
-        index = cached(self._build, path, path.with_suffix(".idx"))
+        index = cached(self._build, path, path.with_suffix(".idx"), path.with_name("property"))
         self.labels, self.classes = index["labels"], index["classes"]
         self._keys, self._offsets, self._sizes = index["keys"], index["offsets"], index["sizes"]
         self._descriptor = os.open(path, os.O_RDONLY)
@@ -126,7 +152,7 @@ class RecordSet(Dataset):
             )
             return recordio.unpack(payload)[1]
         except recordio.BrokenRecord as error:
-            raise BadImage(f"the record {error}") from None
+            raise Unreadable(f"the record {error}") from None
 
     def name(self, index: int) -> str:
         return f"{self.path} key {self._keys[index]}"
@@ -156,6 +182,12 @@ class FileSet(Dataset):
         start, end = np.searchsorted(self._index["marked"], [index, index + 1])
         marks = self._index["marks"][start:end].ravel()
         return marks[~np.isnan(marks)]
+
+    @property
+    def boxes(self) -> tuple[np.ndarray, np.ndarray]:
+        """The images that have a box and no landmarks, and their boxes."""
+        boxed = np.isnan(self._index["marks"][:, 4])
+        return self._index["marked"][boxed], self._index["marks"][boxed, :4]
 
     def aligned(self, index: int) -> bool:
         return bool(self._index["aligned"][index])

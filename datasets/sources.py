@@ -4,24 +4,44 @@ from pathlib import Path
 
 import numpy as np
 
-from facemill.datasets.folders import FolderSet
-from facemill.datasets.images import BadImage, Size, WrongSize, decode, fit
+from facemill.datasets.folders import FolderSet, SameNames
+from facemill.datasets.images import FIRST_EXTENSIONS, BadImage, Size, WrongSize, decode, fit
 from facemill.datasets.lists import LIST_SUFFIXES, read_training_list
 from facemill.datasets.sets import Dataset, FileSet, RecordSet, cached, index_files
+from facemill.datasets.staging import finish_swap
 from facemill.errors import FacemillError
 
 TRIED = 32  # images of a set, before any long work on it
 
 
-def open_dataset(path: Path, person_depth: int | None = None) -> Dataset:
-    """Open a `.rec` file, a folder that holds `train.rec`, a folder of one subfolder per person, or a list."""
+def _open_folder(path: Path, depth: int | None, same_names: SameNames | None, begun_on: str | None) -> FolderSet:
+    if begun_on:
+        earlier = FolderSet(path, depth or 1, FIRST_EXTENSIONS)
+        if earlier.fingerprint == begun_on:
+            return earlier
+    dataset = FolderSet(path, depth)
+    dataset.check_layout(same_names)
+    return dataset
+
+
+def open_dataset(
+    path: Path, person_depth: int | None = None, same_names: SameNames | None = None, begun_on: str | None = None
+) -> Dataset:
+    """Open a `.rec` file, a folder that holds `train.rec`, a folder of one subfolder per person, or a list.
+
+    `begun_on` is the fingerprint that a stored run has. A run begun by version 0.1, which read fewer kinds of image
+    and refused fewer layouts, gets the folder as it had it then.
+    """
     dataset: Dataset
     if not path.exists():
         raise FacemillError(f"{path} does not exist")
+    finish_swap(path if path.is_dir() else path.parent)
     if (path / "train.rec").exists():
-        dataset = RecordSet(path / "train.rec")
-    elif path.is_dir():
-        dataset = FolderSet(path, person_depth)
+        path /= "train.rec"
+    if path.is_dir():
+        dataset = _open_folder(path, person_depth, same_names, begun_on)
+    elif not path.is_file():
+        raise FacemillError(f"{path} is not a dataset, but a pipe or a device")
     elif path.suffix.lower() == ".rec":
         dataset = RecordSet(path)
     elif path.suffix.lower() in LIST_SUFFIXES:

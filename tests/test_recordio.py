@@ -1,4 +1,5 @@
 import itertools
+import os
 import struct
 
 import numpy as np
@@ -96,3 +97,69 @@ def test_the_cached_index_is_used_until_the_file_changes(tmp_path, monkeypatch):
     assert again.fingerprint == first.fingerprint and again.read(49) == struct.pack("q", 49)
     recordio.write_set(tmp_path, [(struct.pack("q", i), i // 25) for i in range(50)], (112, 112))
     assert np.bincount(open_dataset(tmp_path).labels).tolist() == [25, 25]
+
+
+def six_people(folder):
+    """Returns the lines of the index: a header, 24 images and 6 identity records."""
+    recordio.write_set(folder, [(bytes([image]) * 900, image // 4) for image in range(24)], (112, 112))
+    return (folder / "train.idx").read_text().splitlines(keepends=True)
+
+
+@pytest.mark.parametrize("indexed", [True, False])
+def test_a_rec_cut_between_records_is_held_to_its_header(tmp_path, indexed):
+    lines = six_people(tmp_path)
+    (tmp_path / "property").unlink()
+    for key in range(30, 0, -1):
+        os.truncate(tmp_path / "train.rec", int(lines[key].split()[1]))
+        (tmp_path / "train.idx").write_text("".join(lines[:key]))
+        if not indexed:
+            (tmp_path / "train.idx").unlink()
+        if key > 24:
+            assert len(open_dataset(tmp_path)) == 24
+        else:
+            with pytest.raises(
+                FacemillError, match=rf"train\.rec is truncated.*up to key 24, and they end at {key - 1}"
+            ):
+                open_dataset(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("stated", "message"), [("6,112,112", "6 classes"), ("3,112,112\n24\nshuffled\n2021-01-01", "24 images")]
+)
+def test_a_rec_with_no_header_is_held_to_its_property(tmp_path, stated, message):
+    frames = [recordio.frame(recordio.pack(key, key // 4, b"image")) for key in range(24)]
+    (tmp_path / "property").write_text(stated)
+    (tmp_path / "train.rec").write_bytes(b"".join(frames))
+    assert len(open_dataset(tmp_path)) == 24
+    (tmp_path / "train.rec").write_bytes(b"".join(frames[:12]))
+    with pytest.raises(FacemillError, match=rf"train\.rec is truncated.*property has {message}"):
+        open_dataset(tmp_path)
+
+
+def test_an_index_with_a_hole_is_a_selection_unless_it_lost_its_end(tmp_path):
+    lines = six_people(tmp_path)
+    for kept, images in ((lines[:5] + lines[9:], 20), (lines[:25:2], 12), (lines[1:24:2], 12)):
+        (tmp_path / "train.idx").write_text("".join(kept))
+        assert len(open_dataset(tmp_path)) == images
+    for kept, message in ((lines[:5] + lines[6:23], "header"), (lines[1:5] + lines[6:15], "property")):
+        (tmp_path / "train.idx").write_text("".join(kept))
+        with pytest.raises(FacemillError, match=rf"train\.idx is cut off.*{message} has"):
+            open_dataset(tmp_path)
+
+
+@pytest.mark.parametrize("damage", ["emptied", "cut", "one bit", "deleted"])
+def test_a_damaged_cache_is_built_again(tmp_path, monkeypatch, damage):
+    monkeypatch.setattr(sets, "CACHED_FROM", 0)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    six_people(tmp_path)
+    open_dataset(tmp_path)
+    for path in sorted(tmp_path.glob("cache/facemill/*/*")):
+        whole = path.read_bytes()
+        path.unlink()
+        if damage != "deleted":
+            path.write_bytes(
+                {"emptied": b"", "cut": whole[:-4], "one bit": whole[:-1] + bytes([whole[-1] ^ 1])}[damage]
+            )
+        dataset = open_dataset(tmp_path)
+        assert dataset.labels.tolist() == [image // 4 for image in range(24)] and dataset.read(23) == bytes([23]) * 900
+        assert path.read_bytes() == whole
