@@ -2,14 +2,21 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 
+from facemill.datasets.pairs import FOLDS
 from facemill.errors import FacemillError
 
-HOLDOUT = "holdout.bin"
-FOLDS = 10
+HOLDOUT, HELD_OUT = "holdout.bin", "holdout.tsv"
 Image = tuple[int, int]  # a person, and one of that person's images
+
+
+class ImagePair(NamedTuple):
+    first: bytes
+    second: bytes
+    same: bool
 
 
 def _matching(counts: Sequence[int], random: np.random.Generator) -> Iterator[tuple[Image, Image]]:
@@ -37,16 +44,33 @@ def _non_matching(counts: Sequence[int], random: np.random.Generator) -> Iterato
             yield first, second
 
 
-def choose_pairs(counts: Sequence[int], most: int, random: np.random.Generator) -> tuple[list[Image], list[bool]]:
-    """Up to `most` pairs, as two images each and a flag. Each of ten folds is half matching, and no pair repeats."""
+def choose_pairs(
+    counts: Sequence[int], most: int, random: np.random.Generator, strangers: int = 0
+) -> tuple[list[Image], list[bool]]:
+    """Up to `most` pairs, as two images each and a flag. Each of ten folds is half matching, and no pair repeats.
+
+    `strangers` are images of other people, for non-matching pairs only. They count as those of one last person.
+    """
+    everybody = [*counts, strangers] if strangers else counts
     matching = sum(count * (count - 1) // 2 for count in counts)
-    others = (sum(counts) ** 2 - sum(count**2 for count in counts)) // 2
+    others = (sum(everybody) ** 2 - sum(count**2 for count in everybody)) // 2
     each = min(matching, others, most // 2) // FOLDS
     if not each:
         raise FacemillError(
-            f"the {len(counts)} held-out people give {matching} matching and {others} non-matching pairs, and ten "
+            f"the {len(counts)} people to hold out give {matching} matching and {others} non-matching pairs, and ten "
             "folds need 10 of each. Hold out more people."
         )
-    kinds = [list(islice(kind(counts, random), each * FOLDS)) for kind in (_matching, _non_matching)]
+    kinds = [list(islice(kind, each * FOLDS)) for kind in (_matching(counts, random), _non_matching(everybody, random))]
     pairs = [pair for fold in range(FOLDS) for kind in kinds for pair in kind[fold::FOLDS]]
     return [image for pair in pairs for image in pair], ([True] * each + [False] * each) * FOLDS
+
+
+def join_folds(sets: Sequence[Sequence[ImagePair]]) -> list[ImagePair]:
+    """Several sets of pairs as one, in which every pair stays in its fold and none repeats."""
+    joined = (
+        pair
+        for fold in range(FOLDS)
+        for pairs in sets
+        for pair in pairs[len(pairs) * fold // FOLDS : len(pairs) * (fold + 1) // FOLDS]
+    )
+    return list(dict.fromkeys(joined))

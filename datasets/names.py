@@ -12,6 +12,7 @@ from facemill import files
 from facemill.datasets.folders import FolderSet
 from facemill.datasets.lists import LIST_SUFFIXES, name_key
 from facemill.datasets.sets import Dataset, FileSet, RecordSet
+from facemill.datasets.staging import finish_swap
 from facemill.errors import FacemillError
 
 LABELS = "labels.tsv"
@@ -88,7 +89,8 @@ def stable_names(dataset: Dataset) -> list[str]:
 
 
 def held_out_among(pairs: Path, names: Iterable[str]) -> list[str]:
-    """Which people of the holdout in the `.bin` file `pairs` are among `names`. None, if it is not one of `pack`'s."""
+    """Which people of the holdout in the `.bin` file `pairs` are among `names`. Nobody, unless `pack` made it."""
+    finish_swap(pairs.parent)
     held = [each.person for each in read_people(pairs.with_suffix(".tsv")).values() if each.person]
     keys = set(map(name_key, names)) if held else set()
     return [person for person in held if name_key(person) in keys]

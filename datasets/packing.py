@@ -1,170 +1,179 @@
 """Packing labelled images from any sources into one RecordIO set."""
 
-import csv
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
-
-import numpy as np
 
 from facemill import files
-from facemill.datasets.align import Cropper
-from facemill.datasets.folders import FolderSet
-from facemill.datasets.holdout import HOLDOUT, choose_pairs
-from facemill.datasets.images import BadImage, decode, encode, is_portable, is_sound_jpeg, sheet
-from facemill.datasets.pairs import write_pairs
-from facemill.datasets.parallel import ordered_map
+from facemill.datasets.align import Cropper, Detector
+from facemill.datasets.boxes import check_boxes
+from facemill.datasets.cropping import Cropping, Note
+from facemill.datasets.earlier import read_holdouts
+from facemill.datasets.folders import FolderSet, SameNames
+from facemill.datasets.holding import Held, hold_out
+from facemill.datasets.holdout import HELD_OUT, HOLDOUT
+from facemill.datasets.images import decode, encode, sheet
+from facemill.datasets.names import LABELS, Listed, read_people, write_people
+from facemill.datasets.people import Person, Reader, gather
+from facemill.datasets.prealigned import sample_crops
 from facemill.datasets.recordio import write_set
-from facemill.datasets.sets import Dataset, RecordSet
+from facemill.datasets.sets import Dataset, FileSet, RecordSet
+from facemill.datasets.staging import INDEX, RECORDS, finish_swap, staged
 from facemill.errors import FacemillError, some
-from facemill.terminal import progress
 
-LABELS, LEFT_OUT, CONTACT_SHEET, HELD_OUT = "labels.tsv", "left_out.tsv", "contact_sheet.jpg", "holdout.tsv"
-OUTPUTS = ("train.rec", "train.idx", "property", LABELS, LEFT_OUT, CONTACT_SHEET, HOLDOUT, HELD_OUT)
-HOLDOUT_PAIRS = 6000
-HOLDOUT_IMAGES = 200  # of one person, at most
+LEFT_OUT, NOTES, CONTACT_SHEET = "left_out.tsv", "notes.tsv", "contact_sheet.jpg"
+OUTPUTS = (RECORDS, INDEX, "property", LABELS, LEFT_OUT, NOTES, CONTACT_SHEET, HOLDOUT, HELD_OUT)
 SHEET_FACES = 100
+CHECKSUMS = 3  # of each person in labels.tsv, to know them again under another name
+MOST_LOST = 0.1  # the share of a set that its replacement may lack because pictures have become unusable
+FEW_LOST = 5  # pictures, which any set may lose
 
 
-class Person(NamedTuple):
-    source: Dataset
-    name: str
-    images: np.ndarray  # their numbers in the source
+@dataclass(frozen=True)
+class Options:
+    align: bool = False
+    detector: Path | None = None
+    resize: bool = False
+    same_names: SameNames | None = None
+    holdout: int = 0  # people, at least
+    seed: int = 0
+    keep_holdout: Sequence[Path] = ()  # packed folders, beyond the output and the sources
+    drop_holdout: bool = False  # those of the output and the sources
+    overwrite: bool = False
 
 
-@dataclass
+@dataclass(frozen=True)
 class Summary:
-    people: int = 0
-    images: int = 0
-    held_out: int = 0
-    pairs: int = 0
-    left_out: list[tuple[str, str]] = field(default_factory=list)  # each picture with the reason
+    people: int
+    images: int
+    held_out: int
+    pairs: int
+    remarks: list[str]  # on the sources and the holdout as a whole
+    left_out: list[tuple[str, str]]  # each picture with the reason
+    notes: list[tuple[str, Note]]  # on pictures that were used
 
 
-def _names(source: Dataset) -> list[str]:
-    """A set that was packed before keeps the names in its table."""
-    table, known = source.path.with_name(LABELS), {}
-    if isinstance(source, RecordSet) and table.exists():
-        known = {row[0]: row[1] for row in csv.reader(files.read_text(table).splitlines(), delimiter="\t") if row[1:]}
-    return [known.get(label, label) for label in map(str, source.classes.tolist())]
-
-
-def _people(source: Dataset) -> Iterator[Person]:
-    groups = np.split(np.argsort(source.labels, kind="stable"), np.cumsum(np.bincount(source.labels))[:-1])
-    return (Person(source, name, images) for name, images in zip(_names(source), groups, strict=True))
-
-
-@contextmanager
-def _staged(folder: Path) -> Iterator[Path]:
-    """Build aside, then move in. In a folder that exists, only what `pack` itself writes is replaced."""
-    if not folder.exists():
-        with files.atomic(folder) as building:
-            building.mkdir()
-            yield building
-        return
-    with files.atomic(finished := files.partial_name(folder / "packed")) as building:
-        building.mkdir()
-        yield building
-    for name in OUTPUTS:  # train.rec goes first and comes last, so old and new files never make up a set
-        (folder / name).unlink(missing_ok=True)
-    for name in reversed(OUTPUTS):
-        if (finished / name).exists():
-            (finished / name).rename(folder / name)
-    finished.rmdir()
-    files.sync(folder)
-
-
-def _crops(people: Sequence[Person], cropper: Cropper, summary: Summary, what: str) -> Iterator[tuple[bytes, int, int]]:
-    """Each usable image, encoded, with its person's place in `people` and its number in the source."""
-
-    def prepare(item: tuple[int, int]) -> tuple[bytes | BadImage, int, int]:
-        number, index = item
-        source = people[number].source
-        try:
-            data = source.read(index)
-            if not cropper.align and is_sound_jpeg(data, cropper.size) and is_portable(data):
-                return data, number, index
-            image = decode(data)
-            crop = cropper(image, source.marks(index), source.aligned(index)) if cropper.align else cropper(image)
-        except BadImage as error:
-            return error.with_traceback(None), number, index
-        return data if crop is image and is_portable(data) else encode(crop), number, index
-
-    items = ((number, index) for number, person in enumerate(people) for index in person.images.tolist())
-    prepared = ordered_map(prepare, items, 4 if cropper.align else 128)
-    for data, number, index in progress(prepared, what=what, total=sum(len(person.images) for person in people)):
-        if isinstance(data, BadImage):
-            summary.left_out.append((people[number].source.name(index), str(data)))
-        else:
-            yield data, number, index
-
-
-def _write_table(path: Path, people: Sequence[Person], counts: dict[int, int]) -> None:
-    rows = (
-        (label, people[n].name, count, str(people[n].source.path)) for label, (n, count) in enumerate(counts.items())
-    )
-    files.write_table(path, [("label", "name", "images", "source"), *rows])
+def _check_for_alignment(sources: Sequence[Dataset], detector: Detector) -> tuple[list[Dataset], list[str]]:
+    """The sources whose 112x112 images must be aligned although they claim to be, and what was found of each."""
+    not_aligned, remarks = [], []
+    for source in sources:
+        if isinstance(source, FileSet):
+            check_boxes(source.path, *source.boxes, source.name)
+        sample = sample_crops(source, detector)
+        if sample is None:
+            continue
+        if not sample.is_aligned:
+            not_aligned.append(source)
+        action = "are kept as they are" if sample.is_aligned else "are aligned anew"
+        finding = f"{sample.moved} of {sample.faces} faces tried were off the template"
+        remarks.append(
+            f"The 112x112 images of {source.path} {action}: {finding if sample.faces else 'no frontal face was found'}"
+        )
+    return not_aligned, remarks
 
 
 def _hold_out(
-    people: list[Person], count: int, cropper: Cropper, seed: int, folder: Path, summary: Summary
-) -> list[Person]:
-    """Write the pair set, and return the people who remain for training."""
-    random = np.random.default_rng(seed)
-    eligible = [number for number, person in enumerate(people) if len(person.images) > 1]
-    if count > min(len(eligible), len(people) - 2):
+    people: Sequence[Person], sources: Sequence[Dataset], folder: Path, building: Path, cropping: Cropping, how: Options
+) -> Held:
+    """Earlier packs are the set that is being replaced, the sources that are packed sets, and those the user names."""
+    for other in how.keep_holdout:
+        finish_swap(other)
+        if not (other / HOLDOUT).exists():
+            raise FacemillError(f"--keep-holdout {other}: there is no {HOLDOUT} in it")
+    inherited = [folder, *(source.path.parent for source in sources if source.path.name == RECORDS)]
+    kept = read_holdouts(how.keep_holdout if how.drop_holdout else [*inherited, *how.keep_holdout])
+    tables = [each / LABELS for each in (*inherited, *how.keep_holdout)] if how.holdout else []
+    return hold_out(
+        people,
+        how.holdout,
+        building,
+        kept=kept,
+        trained=[row for table in tables for row in read_people(table).values()],
+        trust_names=how.same_names != "apart",
+        cropping=cropping,
+        seed=how.seed,
+    )
+
+
+def _write_training_set(people: Sequence[Person], held: Held, building: Path, cropping: Cropping) -> list[int]:
+    """Returns each person's number of images."""
+    numbers = {person: number for number, person in enumerate(people)}
+    stride = -(-sum(person.count for person in people) // SHEET_FACES)
+    sample, checksums = [], defaultdict[Person, list[str]](list)
+
+    def images() -> Iterator[tuple[bytes, int]]:
+        place = 0
+        for crop in cropping.crops(people, "packing", None if held.checksums else CHECKSUMS):
+            if crop.checksum in held.checksums:
+                cropping.leave_out(crop.picture, "a copy of a picture in the holdout, where it is another person's")
+                continue
+            if crop.checksum and len(checksums[crop.person]) < CHECKSUMS:
+                checksums[crop.person].append(crop.checksum)
+            if place % stride == 0:
+                sample.append(decode(crop.data))
+            place += 1
+            yield crop.data, numbers[crop.person]
+
+    counts = write_set(building, images(), cropping.cropper.size)
+    if not counts:
+        causes = some((": ".join(each) for each in cropping.left_out), 3)
+        raise FacemillError(f"no image is usable: {causes}" if people else "everybody in the sources is held out")
+    packed = ((people[number], count) for number, count in counts.items())
+    write_people(
+        building / LABELS,
+        (Listed(each.name, count, each.source, each.stable_name, tuple(checksums[each])) for each, count in packed),
+    )
+    (building / CONTACT_SHEET).write_bytes(encode(sheet(sample, 10), 90))
+    return list(counts.values())
+
+
+def _refuse_loss(folder: Path, images: int, cropping: Cropping) -> None:
+    """A set is not replaced by what is left of a source that had gone bad before the pack began."""
+    if cropping.unusable <= FEW_LOST:
+        return
+    try:
+        before = len(RecordSet(folder / RECORDS))
+    except (FacemillError, OSError):
+        return  # there is no set to lose
+    if min(before - images, cropping.unusable) > max(FEW_LOST, MOST_LOST * before):
         raise FacemillError(
-            f"cannot hold out {count} of {len(people)} people: {len(eligible)} have two or more images, and at least "
-            "two must remain for training"
+            f"{cropping.unusable:,} pictures are unusable, such as {': '.join(cropping.left_out[-1])}. That would "
+            f"replace the {before:,} images in {folder} with {images:,}, so nothing was replaced. Mend the source, or "
+            "pack into another folder."
         )
-    chosen = np.sort(random.choice(eligible, count, replace=False)).tolist()
-    held = [people[number] for number in chosen]
-    groups: dict[int, list[bytes]] = {}
-    first_seen: dict[bytes, str] = {}
-    for data, number, index in _crops(held, cropper, summary, "holding out"):
-        name, group = held[number].source.name(index), groups.setdefault(number, [])
-        if data in first_seen:
-            summary.left_out.append((name, f"held out, and a copy of {first_seen[data]}"))
-        elif len(group) == HOLDOUT_IMAGES:
-            summary.left_out.append((name, f"held out, and past {HOLDOUT_IMAGES} images of one person"))
-        else:
-            first_seen[data] = name
-            group.append(data)
-    groups = {number: group for number, group in groups.items() if group}
-    images = list(groups.values())
-    picked, same = choose_pairs([len(each) for each in images], HOLDOUT_PAIRS, random)
-    write_pairs(folder / HOLDOUT, [images[person][image] for person, image in picked], same)
-    _write_table(folder / HELD_OUT, held, {number: len(each) for number, each in groups.items()})
-    summary.held_out, summary.pairs = len(groups), len(same)
-    return [people[number] for number in np.delete(np.arange(len(people)), chosen)]
 
 
-def pack(
-    sources: Sequence[Dataset], folder: Path, cropper: Cropper, holdout: int = 0, seed: int = 0, overwrite: bool = False
-) -> Summary:
-    """People from different sources are never merged, whatever they are called."""
-    if not overwrite and (present := [name for name in OUTPUTS if (folder / name).exists()]):
-        raise FacemillError(f"{folder} already holds {some(present, 3)}. Choose another folder, or pass --overwrite.")
-    summary = Summary(left_out=[each for s in sources if isinstance(s, FolderSet) for each in s.left_out.items()])
-    people = [person for source in sources for person in _people(source)]
-    with _staged(folder) as building:
-        if holdout:
-            people = _hold_out(people, holdout, cropper, seed, building, summary)
-        stride, sample = -(-sum(len(person.images) for person in people) // SHEET_FACES), []
-
-        def sampled() -> Iterator[tuple[bytes, int]]:
-            for place, (data, number, _) in enumerate(_crops(people, cropper, summary, "packing")):
-                if place % stride == 0:
-                    sample.append(decode(data))
-                yield data, number
-
-        counts = write_set(building, sampled(), cropper.size)
-        if not counts:
-            raise FacemillError(f"no image is usable: {some((': '.join(each) for each in summary.left_out), 3)}")
-        _write_table(building / LABELS, people, counts)
-        files.write_table(building / LEFT_OUT, [("picture", "reason"), *summary.left_out])
-        (building / CONTACT_SHEET).write_bytes(encode(sheet(sample, 10), 90))
-        summary.people, summary.images = len(counts), sum(counts.values())
-    return summary
+def pack(sources: Sequence[Dataset], folder: Path, how: Options) -> Summary:
+    cropper = Cropper(how.align, how.detector, how.resize)
+    everybody = gather(sources, how.same_names)
+    with staged(folder, OUTPUTS) as building:
+        if not how.overwrite and (present := [name for name in OUTPUTS if (folder / name).exists()]):
+            raise FacemillError(
+                f"{folder} already holds {some(present, 3)}. Choose another folder, or pass --overwrite."
+            )
+        reader = Reader(sources)
+        not_aligned, remarks = _check_for_alignment(sources, Detector(how.detector)) if how.align else ([], [])
+        numbered = dict.fromkeys(person.source for person in everybody if not person.stable_name)
+        if numbered and len(sources) > 1:
+            remarks.append(
+                f"The people of {some(numbered)} have only numbers, so each is a class apart from all others"
+            )
+        cropping = Cropping(reader, cropper, not_aligned)
+        cropping.left_out += [each for s in sources if isinstance(s, FolderSet) for each in s.left_out.items()]
+        held = _hold_out(everybody, sources, folder, building, cropping, how)
+        counts = _write_training_set([each for each in everybody if each not in held.people], held, building, cropping)
+        _refuse_loss(folder, sum(counts), cropping)
+        files.write_table(building / LEFT_OUT, [("picture", "reason"), *cropping.left_out])
+        if cropping.notes:
+            rows = ((picture, *note) for picture, note in cropping.notes)
+            files.write_table(building / NOTES, [("picture", "note", "detail"), *rows])
+    return Summary(
+        people=len(counts),
+        images=sum(counts),
+        held_out=held.size,
+        pairs=held.pairs,
+        remarks=remarks + held.remarks,
+        left_out=cropping.left_out,
+        notes=cropping.notes,
+    )

@@ -4,6 +4,7 @@ import csv
 import json
 import os
 import shutil
+import subprocess
 
 import cv2
 import numpy as np
@@ -12,18 +13,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import cli, train, write_people
 
+import facemill
 from facemill import FacemillError
 from facemill.datasets import packing
 from facemill.datasets.align import TEMPLATE, as_points, similarity
 from facemill.datasets.holdout import choose_pairs
 from facemill.datasets.images import BadImage, decode, encode, is_sound_jpeg
 from facemill.datasets.pairs import read_pairs
+from facemill.datasets.recordio import write_set
 from facemill.datasets.sources import open_dataset
 from facemill.datasets.synthetic import draw_face
 
 
 def rows(path):
-    return list(csv.reader(path.read_text().splitlines(), delimiter="\t"))[1:]
+    with path.open(newline="") as file:
+        return list(csv.reader(file, delimiter="\t"))[1:]
 
 
 def contents(folder):
@@ -96,7 +100,7 @@ def test_nothing_is_overwritten_unasked_or_left_half_written(tmp_path, monkeypat
         with pytest.raises(FacemillError, match="would change the source"):
             cli("pack", source, output=output, overwrite=True)
     assert contents(out) == before
-    cli("pack", people, output=out, overwrite=True)
+    cli("pack", people, output=out, overwrite=True, drop_holdout=True)
     assert contents(out).keys() == before.keys() - {"holdout.bin", "holdout.tsv"} and len(open_dataset(out)) == 32
 
 
@@ -141,6 +145,9 @@ PAIR_LISTS = {
     "title, spaces and crlf": "\ufeffOur pairs\r\n\r\n" + LFW.replace("\t", " ").replace("\n", "\r\n"),
     "csv": "name,imagenum1,imagenum2,\n" + LFW.replace("\t", ",").replace("2\n", "2,\n"),
     "paths": "Al_B/Al_B_0001.jpg Al_B/Al_B_0002.jpg 1\nAl_B/Al_B_0002.jpg Cy/Cy_0001.JPG 0\n",
+    "flag first": "1 Al_B/Al_B_0001.jpg Al_B/Al_B_0002.jpg\n0 Al_B/Al_B_0002.jpg Cy/Cy_0001.JPG\n",
+    "flag first, title": "same,a,b\nyes,Al_B/Al_B_0001.jpg,Al_B/Al_B_0002.jpg\nno,Al_B/Al_B_0002.jpg,Cy/Cy_0001.JPG",
+    "two lines": "Al_B/Al_B_0001.jpg 1\nAl_B/Al_B_0002.jpg 1\nAl_B/Al_B_0002.jpg 0\nCy/Cy_0001.JPG 0\n",
     "windows": "a;b;same\nAl_B\\Al_B_0001.jpg;Al_B\\Al_B_0002.jpg;TRUE\nAl_B\\Al_B_0002.jpg;Cy\\Cy_0001.jpg;FALSE",
 }
 
@@ -173,11 +180,136 @@ def test_a_bad_line_is_named(tmp_path, lfw_images, text, message):
         cli("pairs", tmp_path / "pairs.txt", output=tmp_path / "a.bin")
 
 
-def test_a_pair_list_shorter_than_its_header_says(tmp_path, lfw_images):
-    (tmp_path / "pairs.txt").write_text(f"10\t300\n{LFW}")
-    assert "has 2 pairs, but its header promises 6000" in cli(
-        "pairs", tmp_path / "pairs.txt", output=tmp_path / "a.bin"
-    )
+@pytest.mark.parametrize(
+    ("header", "folds", "kept"), [("2\t2", 2, 7), ("2\t2", 2, 4), ("2\t2", 2, 1), ("2", 1, 3), ("2", 1, 2)]
+)
+def test_a_pair_list_shorter_than_its_header_says_is_refused(tmp_path, lfw_images, header, folds, kept):
+    same, other = LFW.splitlines()
+    lines = [header, *[same, same, other, other] * folds]
+    (tmp_path / "pairs.txt").write_text("\n".join(lines[: kept + 1]))
+    with pytest.raises(FacemillError, match=f"has {kept} pairs, but its header promises {4 * folds}"):
+        cli("pairs", tmp_path / "pairs.txt", output=tmp_path / "a.bin")
+    (tmp_path / "pairs.txt").write_text("\n".join(lines))
+    assert f"{4 * folds} pairs" in cli("pairs", tmp_path / "pairs.txt", output=tmp_path / "a.bin")
+
+
+def test_a_cfp_fold_that_is_cut_off_is_refused(tmp_path, lfw_images):
+    for kind in "FP":
+        (tmp_path / f"Pair_list_{kind}.txt").write_text("1 Al_B/Al_B_0001.jpg\n2 Al_B/Al_B_0002.jpg\n")
+    (fold := tmp_path / "Split/FP/01").mkdir(parents=True)
+    (fold / "same.txt").write_text("1,1\n2,2\n")
+    (fold / "diff.txt").write_text("1,2\n")
+    with pytest.raises(FacemillError, match=r"diff\.txt is cut off"):
+        cli("pairs", tmp_path, output=tmp_path / "a.bin")
+
+
+@pytest.mark.parametrize("numbered_folds", [True, False], ids=["calfw", "cplfw"])
+def test_two_line_pairs_are_dealt_into_ten_folds(tmp_path, numbered_folds):
+    write_people(tmp_path, ["p"], 80)
+    names = [f"p/{number}.jpg" for number in range(80)]
+    flags = [(line // 4 + 1 if numbered_folds else 1) if line < 40 else 0 for line in range(80)]
+    lines = [f"{name} {flag}\n" for name, flag in zip(names, flags, strict=True)]
+    (tmp_path / "pairs.txt").write_text("".join(lines))
+    cli("pairs", tmp_path / "pairs.txt", output=tmp_path / "a.bin")
+    pairs = read_pairs(tmp_path / "a.bin")
+    order = [half + 4 * fold + line for fold in range(10) for half in (0, 40) for line in range(4)]
+    assert [pairs.images[i] for i in pairs.pairs.ravel()] == [(tmp_path / names[i]).read_bytes() for i in order]
+    assert pairs.same.tolist() == [True, True, False, False] * 10
+    for damaged, message in [(lines[:-1], "no second"), (lines[:-2], "cut off"), (lines[1:-1], "one flag")]:
+        (tmp_path / "pairs.txt").write_text("".join(damaged))
+        with pytest.raises(FacemillError, match=message):
+            cli("pairs", tmp_path / "pairs.txt", output=tmp_path / "b.bin")
+
+
+def test_the_published_calfw_list(data, tmp_path):
+    text = (data / "inputs/pairs_CALFW.txt").read_text()
+    names = text.split()[::2]
+    image = encode(np.zeros((8, 8, 3), np.uint8))
+    for name in set(names):
+        (tmp_path / name).write_bytes(image + name.encode())
+    cli("pairs", data / "inputs/pairs_CALFW.txt", images=tmp_path, output=tmp_path / "calfw.bin")
+    pairs = read_pairs(tmp_path / "calfw.bin")
+    assert (pairs.same.reshape(10, 2, 300).mean(2) == [1, 0]).all()
+    found = [pairs.images[index].removeprefix(image).decode() for index in pairs.pairs.ravel()]
+    assert found == np.reshape(names, (2, 10, 600)).transpose(1, 0, 2).ravel().tolist()
+
+
+def test_a_pipe_named_like_a_photo_is_left_out(tmp_path):
+    people = write_people(tmp_path / "people", list("ab"))
+    os.mkfifo(people / "a/pipe.jpg")
+    line = ["facemill", "pack", people, "-o", tmp_path / "out"]
+    result = subprocess.run(line, capture_output=True, text=True, timeout=30, check=True)
+    assert "pipe.jpg: not a file" in result.stdout and len(open_dataset(tmp_path / "out")) == 6
+
+
+def test_a_carriage_return_in_a_name_splits_no_row(tmp_path):
+    people = write_people(tmp_path / "people", ["a\rb", "c"])
+    (people / "c/x\ry.jpg").touch()
+    cli("pack", people, output=tmp_path / "first")
+    cli("pack", tmp_path / "first", output=tmp_path / "second")
+    assert [row[:3] for row in rows(tmp_path / "second/labels.tsv")] == [["0", "a\rb", "3"], ["1", "c", "3"]]
+    assert [row[0] for row in rows(tmp_path / "first/left_out.tsv")] == [f"{people}/c/x\ry.jpg"]
+
+
+def test_sources_that_share_names_need_the_users_word(tmp_path):
+    may = write_people(tmp_path / "may", ["Ann", "bob"], 2)
+    june = write_people(tmp_path / "june", ["ann", "cy"], 3, first=5)
+    (june / "a.lst").write_text("".join(f"{name}/{i}.jpg {len(name)}\n" for name in ("ann", "cy") for i in range(3)))
+    cli("pack", may, output=tmp_path / "packed")
+    for sources in ((may, june), (tmp_path / "packed", june), (may, june / "a.lst")):
+        with pytest.raises(FacemillError, match=r"share 1 people's names \(Ann\).*--same-names"):
+            cli("pack", *sources, output=tmp_path / "out", overwrite=True)
+        for word, counts in (("merge", [2, 3, 5]), ("apart", [2, 2, 3, 3])):
+            cli("pack", *sources, output=tmp_path / "out", same_names=word, overwrite=True)
+            assert sorted(np.bincount(open_dataset(tmp_path / "out").labels)) == counts
+
+
+def test_train_and_val_folders_are_joined_on_request(tmp_path):
+    root = write_people(tmp_path / "root", [f"{part}/{name}" for part in ("train", "val") for name in "abcd"], 1)
+    with pytest.raises(FacemillError, match="--person-depth 2 --same-names merge"):
+        cli("pack", root, output=tmp_path / "out")
+    cli("pack", root, output=tmp_path / "out", person_depth=2, same_names="merge")
+    packed = open_dataset(tmp_path / "out")
+    assert packed.labels.tolist() == [0, 0, 1, 1, 2, 2, 3, 3]
+    assert [packed.read(2), packed.read(3)] == [(root / part / "b/0.jpg").read_bytes() for part in ("train", "val")]
+
+
+def test_pictures_that_resizing_distorts_are_noted(tmp_path):
+    people = write_people(tmp_path / "people", list("ab"))
+    (people / "b/wide.jpg").write_bytes(encode(cv2.resize(draw_face(0, 0), (200, 100))))
+    assert "1 changed shape under --resize" in cli("pack", people, output=tmp_path / "out", resize=True)
+    assert rows(tmp_path / "out/notes.tsv") == [[f"{people}/b/wide.jpg", "changed shape under --resize", "200x100"]]
+
+
+def cosines(published, folder, photos, detector):
+    """Of each crop in a packed set, to its photo aligned on its own."""
+    packed, model = open_dataset(folder), facemill.load(published)
+    crops = model.embed([packed.read(index) for index in range(len(packed))])
+    return (crops * model.embed(photos, align=True, detector=detector)).sum(1)
+
+
+def test_boxes_of_x_y_width_and_height(data, published, tmp_path):
+    folder, detector = data / "inputs/list-boxes-xywh", data / "models/face_detection_yunet_2026may.onnx"
+    cli("pack", folder / "list.csv", output=tmp_path / "out", align=True, detector=detector)
+    assert (cosines(published, tmp_path / "out", sorted(folder.glob("*/a.jpg")), detector) > 0.8).all()
+    untitled = [f"{folder}/{line}" for line in (folder / "list.csv").read_text().splitlines()[1:]]
+    (tmp_path / "a.csv").write_text("\n".join(untitled))
+    with pytest.raises(FacemillError, match=r"of its 8 boxes have no face's shape.*x y w h"):
+        cli("pack", tmp_path / "a.csv", output=tmp_path / "other", align=True, detector=detector)
+
+
+def test_box_crops_in_a_rec_are_aligned_and_aligned_ones_are_kept(data, published, tmp_path):
+    detector = data / "models/face_detection_yunet_2026may.onnx"
+    photos = sorted((data / "lfw-raw/images").glob("*/*.jpg"))[::50]
+    boxes = [encode(cv2.resize(decode(path.read_bytes())[45:205, 45:205], (112, 112))) for path in photos]
+    write_set(tmp_path, [(crop, person) for person, crop in enumerate(boxes)], (112, 112))
+    output = cli("pack", tmp_path / "train.rec", output=tmp_path / "out", align=True, detector=detector)
+    assert np.median(cosines(published, tmp_path / "out", photos, detector)) > 0.9 and "aligned anew" in output
+    with_profiles = [path.read_bytes() for path in sorted((data / "cfp/Data/Images").glob("00[1-3]/*/*.jpg"))]
+    write_set(tmp_path, [(crop, 0) for crop in with_profiles], (112, 112))
+    output = cli("pack", tmp_path / "train.rec", output=tmp_path / "same", align=True, detector=detector)
+    same = open_dataset(tmp_path / "same")
+    assert [same.read(index) for index in range(len(same))] == with_profiles and "kept as they are" in output
 
 
 def test_inspect_finds_damage_duplicates_and_leaks(faces, tmp_path):
