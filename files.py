@@ -192,7 +192,7 @@ def read_table(path: Path) -> list[list[str]]:
         cell = cell.replace("\0", "\r")
         return cell.removeprefix("'") if FORMULA.match(cell) else cell
 
-    return [[restored(cell) for cell in row] for row in rows if any(row)]
+    return [[restored(cell) for cell in row] for row in rows if "".join(row).strip()]
 
 
 def read_text(path: Path, newline: str | None = None) -> str:

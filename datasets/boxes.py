@@ -40,13 +40,22 @@ class BoxForm(NamedTuple):
         return tuple(box[role] for role in CORNERS)
 
 
+def _bare(title: str) -> str:
+    return re.sub(r"^(face|b?box|bb|rect)+|px$", "", re.sub(r"[\W_]", "", title.lower()))
+
+
+def role_of(title: str) -> str:
+    """Which number of a box a column's title names, or ""."""
+    return ROLE_OF.get(_bare(title), "")
+
+
 def box_form(titles: Sequence[Sequence[str]]) -> BoxForm:
     """The form that a title's last four columns name. Without such a title, it is InsightFace's: two corners."""
     for title in reversed(titles):
-        words = [re.sub(r"^(face|b?box|bb|rect)+|px$", "", re.sub(r"[\W_]", "", name.lower())) for name in title[-4:]]
+        words = [_bare(name) for name in title[-4:]]
         if {"x0", "y0", "x1", "y1"} == set(words):
             words = [{"x1": "x2", "y1": "y2"}.get(word, word) for word in words]
-        roles = tuple(ROLE_OF.get(word, "") for word in words)
+        roles = tuple(map(role_of, words))
         if set(roles) in FORMS:
             return BoxForm(roles)
     return BoxForm(CORNERS)

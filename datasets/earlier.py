@@ -56,6 +56,8 @@ def read_holdouts(folders: Iterable[Path]) -> list[Holdout]:
             continue
         try:
             stored, people = read_pairs(folder / HOLDOUT), read_people(folder / HELD_OUT)
+            if not people and (folder / HELD_OUT).exists():
+                raise FacemillError(f"{folder / HELD_OUT} does not say who is in it")
         except FacemillError as error:
             raise FacemillError(f"cannot keep the holdout: {error}. Restore it, or pass --drop-holdout.") from None
         pairs = [

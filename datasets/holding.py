@@ -150,5 +150,6 @@ def hold_out(
         pairs = join_folds(parts)
         held.pairs = len(pairs)
         write_pairs(folder / HOLDOUT, [image for pair in pairs for image in pair[:2]], [pair.same for pair in pairs])
-        write_people(folder / HELD_OUT, rows)
+        if rows:
+            write_people(folder / HELD_OUT, rows)
     return held

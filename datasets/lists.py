@@ -10,7 +10,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from facemill.datasets.boxes import BoxForm, box_form
+from facemill.datasets.boxes import BoxForm, box_form, role_of
 from facemill.datasets.images import EXTENSIONS
 from facemill.errors import FacemillError
 from facemill.files import read_text
@@ -149,6 +149,8 @@ class _EntryParser:
                 raise FacemillError(
                     f"its title has the label in column {named[0] + 1}, but it must be column {column + 1}"
                 )
+            if len(title) == len(fields) > 4 and role_of(title[column]):
+                raise FacemillError(f"its title has {title[column]} in column {column + 1}, where the label must be")
         return whole_number(fields[column], "label")
 
     def read(self, path: Path) -> Iterator[Entry]:

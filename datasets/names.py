@@ -39,18 +39,25 @@ def write_people(path: Path, people: Iterable[Listed]) -> None:
 
 
 def _is_people_table(path: Path) -> bool:
+    """Whether the top of the file has the titles that `pack` writes, in whatever form it has been saved since."""
     if not path.is_file():
         return False
     with path.open("rb") as file:
-        return b"label\tname\timages\tsource" in file.readline(200).replace(b'"', b"").lower()
+        top = file.read(1000).lower().replace(b"\0", b"")
+    return all(title.encode() in top for title in COLUMNS[:4])
 
 
 def read_people(path: Path) -> dict[int, Listed]:
     """The people in one of `pack`'s tables, by label. Nobody, if there is no such file or another program wrote it."""
     if not _is_people_table(path):
         return {}
+    titles, *rows = files.read_table(path)
+    if tuple(title.strip().lower() for title in titles[:5]) not in (COLUMNS[:4], COLUMNS[:5]):
+        raise FacemillError(
+            f"{path} is not as pack wrote it: its first row must be {', '.join(COLUMNS)}, with tabs between them"
+        )
     people = {}
-    for number, row in enumerate(files.read_table(path)[1:], 2):
+    for number, row in enumerate(rows, 2):
         if len(row) < 4 or not all(cell.isdecimal() and len(cell) < 20 for cell in (row[0], row[2])):
             raise FacemillError(f"{path}, row {number}: expected a label, a name, a count of images and a source")
         label, name, images, source = row[:4]

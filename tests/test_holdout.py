@@ -182,6 +182,11 @@ def test_a_dropped_holdout_is_drawn_again_from_the_untrained(people, packed):
 def test_a_holdout_that_cannot_be_kept_stops_the_pack(people, packed, tmp_path):
     with pytest.raises(FacemillError, match=r"no holdout\.bin"):
         cli("pack", people, output=tmp_path / "out", keep_holdout=people)
+    table = (packed / "holdout.tsv").read_text()
+    for text, message in ((table.replace("\t", ";"), "is not as pack wrote it"), ("", "does not say who")):
+        (packed / "holdout.tsv").write_text(text)
+        with pytest.raises(FacemillError, match=rf"holdout\.tsv {message}"):
+            cli("pack", people, output=packed, overwrite=True)
     os.truncate(packed / "holdout.bin", 1000)
     with pytest.raises(FacemillError, match=r"holdout\.bin is truncated.*--drop-holdout"):
         cli("pack", people, output=packed, overwrite=True, holdout=5)

@@ -73,6 +73,7 @@ def test_huge_labels_stay_apart(tmp_path):
         (CLEAN.encode("utf-16"), "not UTF-8"),
         (CLEAN.encode("cp1252"), "not UTF-8"),
         (b"a.jpg " + b"9" * 5000 + b".0", "line 1: the label must be a whole number of at most 100 digits"),
+        (b"path,x,y,w,h,id\na.jpg,1,2,30,40,7\n", "title has x in column 2"),
         (b"a.jpg 3 7 0\n", "line 1: expected"),
         (b"a.jpg 3 1e99 0 9 9\n", "line 1: its box or landmarks are not in pixels"),
         (b'"' + b"a," * 100_000, "line 1: it is over the limit"),
