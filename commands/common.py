@@ -1,5 +1,6 @@
 """What all commands share: options, and ending with one clear message."""
 
+import functools
 import logging
 import os
 import signal
@@ -14,6 +15,7 @@ import click
 
 from facemill.engines.launch import Launch
 from facemill.errors import FacemillError
+from facemill.networks.pixels import Convention, PixelOptions
 from facemill.settings import FIELDS, RENAMED, flag, kind
 from facemill.terminal import printable
 
@@ -65,8 +67,26 @@ def _image_size(_: Any, __: Any, value: str | None) -> tuple[int, ...] | None:
     return (int(sides[0]), int(sides[-1])) if value else None
 
 
+def pixel_options(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For wherever a MODEL goes. The command receives the three options as one PixelOptions, `pixels`."""
+
+    @functools.wraps(function)
+    def with_pixels(input_mean: str | None, input_std: str | None, bgr: bool | None, **others: Any) -> Any:
+        return function(pixels=PixelOptions.parse(input_mean, input_std, bgr), **others)
+
+    return options(
+        click.option("--input-mean", metavar="R[,G,B]", help="Taken from each pixel (0 to 255) for the model's file."),
+        click.option("--input-std", metavar="R[,G,B]", help="What each pixel is then divided by."),
+        click.option("--bgr/--rgb", default=None, help="The colour order that the model's file takes."),
+    )(with_pixels)
+
+
+def echo_convention(convention: Convention) -> None:
+    click.echo(f"Model input: {convention}")
+
+
 model_option = click.option(
-    "--model", required=True, help="prefix,epoch, a prefix, a run or step folder, .pth or .onnx."
+    "--model", required=True, help="prefix,epoch, a prefix, a run or step folder, .pth, .ckpt or .onnx."
 )
 size_option = click.option("--image-size", callback=_image_size, help="Height,width, if the model does not say.")
 overwrite_option = click.option("--overwrite", is_flag=True, help="Replace the output if it exists.")
@@ -79,6 +99,7 @@ engine_options = options(
     click.option("--precision", type=click.Choice(["fp32", "fp16", "bf16"]), default="fp32", show_default=True),
     click.option("--batch-size", type=click.IntRange(1), default=64, show_default=True),
     size_option,
+    pixel_options,
 )
 align_options = options(
     click.option("--align", is_flag=True, help="Find the face in each photo and align it."),

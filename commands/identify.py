@@ -13,12 +13,13 @@ from facemill.commands.common import (
     FOLDER,
     crop_options,
     depth_option,
+    echo_convention,
     engine_options,
     flip_option,
     json_option,
     model_option,
 )
-from facemill.datasets.align import Cropper
+from facemill.datasets.align import Cropper, Remarks
 from facemill.datasets.folders import FolderSet, image_paths
 from facemill.datasets.lists import folded
 from facemill.errors import FacemillError, some
@@ -26,6 +27,7 @@ from facemill.evaluation.embedding import unit
 from facemill.evaluation.faces import Runtime
 from facemill.evaluation.identification import Search
 from facemill.evaluation.models import find_model
+from facemill.networks.pixels import PixelOptions
 from facemill.terminal import printable
 
 log = logging.getLogger(__name__)
@@ -63,19 +65,21 @@ def command(
     detector: Path | None,
     resize: bool,
     image_size: tuple[int, ...] | None,
+    pixels: PixelOptions,
     **where: Any,
 ) -> None:
     """Search a gallery for each probe: rank-k accuracy, and open-set TPIR at FPIR."""
     runtime = Runtime(**where)
     runtime.refuse_ranks("identify")
-    source = find_model(model, image_size)
+    source = find_model(model, image_size, pixels)
     enrolled, searched = _people(gallery, person_depth), _people(probes, person_depth)
     extra = image_paths([distractors]) if distractors else []
     faces = runtime.open(source)
-    cropper = Cropper(align, detector, resize, faces.image_size)
+    echo_convention(faces.convention)
+    cropper, remarks = Cropper(align, detector, resize, faces.image_size), Remarks()
 
     sums = np.zeros((len(enrolled.classes), faces.embedding_size), np.float32)
-    for indexes, rows in faces.stream(enrolled.read, enrolled.name, len(enrolled), cropper, flip):
+    for indexes, rows in faces.stream(enrolled.read, enrolled.name, len(enrolled), cropper, flip, remarks):
         np.add.at(sums, enrolled.labels[indexes], rows)
     usable = sums.any(1)
     names = enrolled.classes[usable].tolist()
@@ -85,7 +89,7 @@ def command(
     rows_of = {folded(name): row for name, row in rows_of.items()} | rows_of
     mate_of = np.array([rows_of.get(name, rows_of.get(folded(name), -1)) for name in searched.classes.tolist()])
     vectors, kept = np.empty((len(searched), faces.embedding_size), np.float32), list[int]()
-    for indexes, rows in faces.stream(searched.read, searched.name, len(searched), cropper, flip):
+    for indexes, rows in faces.stream(searched.read, searched.name, len(searched), cropper, flip, remarks):
         wanted = mate_of[searched.labels[indexes]] != UNENROLLED
         vectors[len(kept) : len(kept) + wanted.sum()] = rows[wanted]
         kept += compress(indexes, wanted)
@@ -94,10 +98,14 @@ def command(
         raise FacemillError(f"no person in {probes} is in {gallery}. People are matched by their folder's name.")
 
     search = Search(vectors[: len(kept)], unit(sums[usable]), mates)
-    for _, rows in faces.stream(extra.__getitem__, extra.__getitem__, len(extra), cropper, flip):
+    for _, rows in faces.stream(extra.__getitem__, extra.__getitem__, len(extra), cropper, flip, remarks):
         search.add(rows)
     figures = {"model": source.name, "gallery_people": len(names), **search.figures()}
     figures |= {"failed_to_enrol": failed, "probes_left_out": len(searched) - len(kept)}
+    if align:
+        figures |= {"turned": dict(sorted(remarks.turned.items())), "contested": sorted(remarks.contested)}
+    for line in remarks.lines():
+        click.echo(line)
     if failed or len(kept) < len(searched):
         enrolment = f"; no usable gallery image of {printable(some(failed))}" if failed else ""
         click.echo(f"The figures leave out {figures['probes_left_out']:,} of {len(searched):,} probes{enrolment}")

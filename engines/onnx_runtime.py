@@ -1,63 +1,94 @@
 """ONNX face models, ours or anyone's, in ONNX Runtime."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import onnx
 import onnxruntime
 
 from facemill.datasets.images import Size
-from facemill.engines.base import Embedder
 from facemill.errors import FacemillError
+from facemill.networks.checkpoint import LARGEST_SIDE
+from facemill.networks.onnx_input import read_convention
+from facemill.networks.pixels import Convention, PixelOptions
 
 INPUT_TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16, "tensor(uint8)": np.uint8}
-
-
-def _takes_raw_pixels(path: Path) -> bool:
-    """The insightface package's rule, on which published ONNX face models rely."""
-    names = [node.name for node in onnx.load(path, load_external_data=False).graph.node[:8]]
-    return all(any(name.startswith(start) for name in names) for start in (("Sub", "_minus"), ("Mul", "_mul")))
-
-
-def onnx_embedder(
-    path: Path, image_size: tuple[int, ...] | None = None, threads: int = 0, gpu: int | None = None
-) -> tuple[Embedder, Size]:
-    """The model and its input size. It runs on `gpu` only if this ONNX Runtime is a CUDA build."""
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 4
-    on_gpu = gpu is not None and has_cuda()
-    providers = [*[("CUDAExecutionProvider", {"device_id": gpu, "use_tf32": 0})] * on_gpu, "CPUExecutionProvider"]
-    try:
-        session = onnxruntime.InferenceSession(str(path), options, providers)
-    except Exception as error:  # ONNX Runtime's errors share no base class
-        raise FacemillError(f"{path} is truncated or is not a model that ONNX Runtime can load: {error}") from None
-    source, *more = session.get_inputs()
-    fixed = [size if isinstance(size, int) and size > 0 else None for size in source.shape]
-    channels_last = fixed[3:] == [3] and fixed[1] != 3
-    if more or len(fixed) != 4 or source.type not in INPUT_TYPES or not (channels_last or fixed[1] in (3, None)):
-        raise FacemillError(f"{path} is no face model: it must take one batch of RGB images, not {source.shape}")
-    if len(session.get_outputs()) > 2:
-        raise FacemillError(f"{path} has {len(session.get_outputs())} outputs. Is it a detector? Give a face model.")
-    sides = zip(fixed[1:3] if channels_last else fixed[2:], image_size or (112, 112), strict=True)
-    height, width = (own or given for own, given in sides)
-    raw = source.type == "tensor(uint8)" or _takes_raw_pixels(path)
-
-    def embed(images: np.ndarray) -> np.ndarray:
-        step = fixed[0] or (len(images) if on_gpu else 4)  # on a CPU, a few at a time stay in cache
-        outputs = []
-        for start in range(0, len(images), step):
-            part = images[start : start + step]
-            part = np.resize(part, (step, *part.shape[1:])) if fixed[0] else part
-            part = part if channels_last else part.transpose(0, 3, 1, 2)
-            part = np.ascontiguousarray(part if raw else part / np.float32(127.5) - 1, INPUT_TYPES[source.type])
-            try:
-                outputs.append(session.run(None, {source.name: part})[0].reshape(len(part), -1))
-            except Exception as error:
-                raise FacemillError(f"{path} fails on images of {width}x{height}: {error}") from None
-        return np.concatenate(outputs)[: len(images)].astype(np.float32)
-
-    return embed, (height, width)
+CPU_BATCH = 4  # so few stay in cache
+LARGEST_FIXED_BATCH = 1024
 
 
 def has_cuda() -> bool:
     return "CUDAExecutionProvider" in onnxruntime.get_available_providers()
+
+
+def _session(path: Path, threads: int, gpu: int | None) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 4
+    providers: list[object] = ["CPUExecutionProvider"]
+    if gpu is not None:
+        providers.insert(0, ("CUDAExecutionProvider", {"device_id": gpu, "use_tf32": 0}))
+    try:
+        return onnxruntime.InferenceSession(str(path), options, providers)
+    except Exception as error:  # ONNX Runtime's errors share no base class
+        raise FacemillError(f"{path} is truncated or is not a model that ONNX Runtime can load: {error}") from None
+
+
+class OnnxEmbedder:
+    """An Embedder. It runs on `gpu` only if this ONNX Runtime is a CUDA build."""
+
+    def __init__(
+        self,
+        path: Path,
+        image_size: tuple[int, ...] | None = None,
+        pixels: PixelOptions | None = None,
+        threads: int = 0,
+        gpu: int | None = None,
+    ) -> None:
+        self._path = path
+        self._on_gpu = gpu is not None and has_cuda()
+        self._session = _session(path, threads, gpu if self._on_gpu else None)
+        try:
+            inputs = [(each.name, each.type, each.shape) for each in self._session.get_inputs()]
+        except UnicodeDecodeError:
+            raise FacemillError(f"{path} is damaged: a name in it is not text") from None
+        if len(inputs) != 1 or len(inputs[0][2]) != 4 or inputs[0][1] not in INPUT_TYPES:
+            raise FacemillError(f"{path} is no face model: it must take one batch of images, not {inputs}")
+        if (outputs := len(self._session.get_outputs())) > 2:
+            raise FacemillError(f"{path} has {outputs} outputs. Is it a detector? Give a face model.")
+        self._source, kind, shape = inputs[0]
+        self._dtype = INPUT_TYPES[kind]
+
+        self._batch, *axes = (size if isinstance(size, int) and size > 0 else None for size in shape)
+        self._channels_last = axes[2] in (1, 3) and axes[0] not in (1, 3)
+        channels, height, width = (axes[2], *axes[:2]) if self._channels_last else axes
+        given_height, given_width = image_size or (112, 112)
+        self.image_size: Size = (height or given_height, width or given_width)
+        too_large = max(self.image_size) > LARGEST_SIDE or (self._batch or 0) > LARGEST_FIXED_BATCH
+        if channels not in (1, 3, None) or too_large:
+            raise FacemillError(f"{path} is no face model: it must take one batch of face crops, not {shape}")
+        self.convention = self._convention(pixels or PixelOptions(), grey=channels == 1)
+
+    def _convention(self, given: PixelOptions, grey: bool) -> Convention:
+        found = replace(read_convention(self._path, self._source, given), grey=grey)
+        if self._dtype is not np.uint8:
+            return given.over(found, self._path)
+        convention = given.over(Convention("as the file takes bytes", bgr=found.bgr, grey=grey), self._path)
+        if not convention.is_raw:
+            raise FacemillError(f"{self._path} takes bytes, so --input-mean and --input-std cannot apply to it")
+        return convention
+
+    def __call__(self, images: np.ndarray) -> np.ndarray:
+        step = self._batch or (len(images) if self._on_gpu else CPU_BATCH)
+        outputs = [self._run(images[start : start + step]) for start in range(0, len(images), step)]
+        return np.concatenate(outputs)[: len(images)]
+
+    def _run(self, images: np.ndarray) -> np.ndarray:
+        if self._batch:
+            images = np.resize(images, (self._batch, *images.shape[1:]))
+        batch = self.convention.feed(images)
+        batch = np.ascontiguousarray(batch if self._channels_last else batch.transpose(0, 3, 1, 2), self._dtype)
+        try:
+            return self._session.run(None, {self._source: batch})[0].reshape(len(batch), -1).astype(np.float32)
+        except Exception as error:
+            height, width = self.image_size
+            raise FacemillError(f"{self._path} fails on images of {width}x{height}: {error}") from None

@@ -9,15 +9,17 @@ from pathlib import Path
 import numpy as np
 
 from facemill import engines
-from facemill.datasets.align import Cropper
+from facemill.datasets.align import CONTESTED, Cropper, Remarks
 from facemill.datasets.images import BadImage, Size, WrongSize, decode, read_file
 from facemill.engines.base import Embedder, Engine
 from facemill.engines.choice import gpus
 from facemill.engines.launch import Launch
 from facemill.engines.world import World
 from facemill.errors import FacemillError
+from facemill.evaluation.collapse import check_distinguishes
 from facemill.evaluation.embedding import embed_batches, unit
 from facemill.evaluation.models import ModelSource, find_model
+from facemill.networks.pixels import Convention, Numbers, PixelOptions
 from facemill.terminal import printable
 
 log = logging.getLogger(__name__)
@@ -33,8 +35,9 @@ def _pixels(picture: Picture) -> np.ndarray:
 
 
 class FaceModel:
-    def __init__(self, embedder: Embedder, image_size: Size, batch_size: int = 64) -> None:
+    def __init__(self, embedder: Embedder, image_size: Size, convention: Convention, batch_size: int = 64) -> None:
         self.embedder, self.image_size, self.batch_size = embedder, image_size, batch_size
+        self.convention = convention  # what the file is fed; `embedder` itself always takes RGB from 0 to 255
 
     @cached_property
     def embedding_size(self) -> int:
@@ -47,13 +50,14 @@ class FaceModel:
         count: int,
         cropper: Cropper,
         flip: bool,
+        remarks: Remarks,
         strict: bool = False,
     ) -> Iterator[tuple[list[int], np.ndarray]]:
         """Numbers and unit embeddings, a batch at a time. Unless `strict`, an unusable image is named and left out."""
 
         def load(index: int) -> np.ndarray | None:
             try:
-                return cropper(_pixels(picture(index)))
+                crop = cropper.crop(_pixels(picture(index)))
             except WrongSize as error:
                 align, resize = ("align=True", "resize=True") if strict else ("--align", "--resize")
                 raise FacemillError(
@@ -64,6 +68,8 @@ class FaceModel:
                     raise FacemillError(f"{name(index)}: {error}") from None
                 log.warning("left out %s: %s", printable(name(index)), error)
                 return None
+            remarks.add(name(index), crop)
+            return crop.pixels
 
         for indexes, raw in embed_batches(self.embedder, load, range(count), mirror=flip, batch_size=self.batch_size):
             yield indexes, unit(raw.sum(0))
@@ -85,7 +91,11 @@ class FaceModel:
             return str(pictures[index]) if isinstance(pictures[index], str | os.PathLike) else f"image {index}"
 
         cropper = Cropper(align, Path(detector) if detector else None, resize, self.image_size)
-        rows = [rows for _, rows in self.stream(pictures.__getitem__, name, len(pictures), cropper, flip, strict=True)]
+        remarks = Remarks()
+        batches = self.stream(pictures.__getitem__, name, len(pictures), cropper, flip, remarks, strict=True)
+        rows = [rows for _, rows in batches]
+        for contested in sorted(remarks.contested):
+            log.warning("%s: %s", printable(contested), CONTESTED)
         embeddings = np.concatenate(rows) if rows else np.zeros((0, self.embedding_size), np.float32)
         return embeddings[0] if single else embeddings
 
@@ -124,17 +134,30 @@ class Runtime:
             raise FacemillError(f"{command} runs in one process; start it without {self._launch.launcher}")
 
     def open(self, source: ModelSource) -> FaceModel:
-        if not source.is_onnx:
-            model = source.load()
-            embedder = self.engine.embedder(model, self.engine.precision(self._precision))
-            return FaceModel(embedder, model.graph.image_size, self._batch_size)
-        from facemill.engines.onnx_runtime import has_cuda, onnx_embedder
+        """Raises Collapsed for a model that gives all faces the same embedding."""
+        faces = self._open_onnx(source) if source.is_onnx else self._open_graph(source)
+        check_distinguishes(faces.embedder, faces.image_size, source.name, faces.convention)
+        return faces
 
+    def _open_graph(self, source: ModelSource) -> FaceModel:
+        model, convention = source.read()
+        embedder = self.engine.embedder(model, self.engine.precision(self._precision))
+        return FaceModel(embedder, model.graph.image_size, convention, self._batch_size)
+
+    def _open_onnx(self, source: ModelSource) -> FaceModel:
+        from facemill.engines.onnx_runtime import OnnxEmbedder, has_cuda
+
+        if self._precision != "fp32":
+            raise FacemillError(
+                f"{source.path} runs in the precision that it was saved in, so --precision {self._precision} cannot "
+                "apply to it. Leave the option out, or give the checkpoint that it came from."
+            )
         if self._device == "gpu" and not (has_cuda() and gpus()):
             raise FacemillError("an ONNX model runs on a GPU only with one at hand and onnxruntime-gpu installed")
         gpu = (self._gpu or self._launch.local_rank) if self._device != "cpu" and gpus() else None
         threads = self.engine.threads if self._launch.size > 1 else 0
-        return FaceModel(*onnx_embedder(source.path, source.image_size, threads, gpu), self._batch_size)
+        embedder = OnnxEmbedder(source.path, source.image_size, source.pixels, threads, gpu)
+        return FaceModel(embedder, embedder.image_size, embedder.convention, self._batch_size)
 
 
 def load(
@@ -144,6 +167,10 @@ def load(
     device: str = "auto",
     image_size: tuple[int, int] | None = None,
     batch_size: int = 64,
+    input_mean: Numbers | None = None,
+    input_std: Numbers | None = None,
+    bgr: bool | None = None,
 ) -> FaceModel:
     """Load anything that the commands take as --model."""
-    return Runtime(engine, device, batch_size=batch_size, guest=True).open(find_model(os.fspath(model), image_size))
+    source = find_model(os.fspath(model), image_size, PixelOptions.parse(input_mean, input_std, bgr))
+    return Runtime(engine, device, batch_size=batch_size, guest=True).open(source)

@@ -7,7 +7,7 @@ import click
 import numpy as np
 
 from facemill import files
-from facemill.commands.common import FOLDER, OUTPUT_FOLDER, engine_options, json_option, run_command
+from facemill.commands.common import FOLDER, OUTPUT_FOLDER, echo_convention, engine_options, json_option, run_command
 from facemill.datasets.align import warp
 from facemill.datasets.images import BadImage, decode, read_file
 from facemill.errors import FacemillError, some
@@ -15,6 +15,7 @@ from facemill.evaluation.embedding import embed_batches
 from facemill.evaluation.faces import Runtime
 from facemill.evaluation.models import find_model
 from facemill.evaluation.templates import read_protocol, score_pairs, true_accept_rates
+from facemill.networks.pixels import PixelOptions
 from facemill.terminal import printable, table
 
 
@@ -38,22 +39,25 @@ def command(
     emb_size: int | None,
     json_path: Path | None,
     image_size: tuple[int, ...] | None,
+    pixels: PixelOptions,
     **where: Any,
 ) -> None:
     """Score a model on IJB-B or IJB-C 1:1 verification, in InsightFace's packaging."""
-    source = find_model(spec if model_epoch is None else f"{spec},{model_epoch}", image_size)
+    source = find_model(spec if model_epoch is None else f"{spec},{model_epoch}", image_size, pixels)
     protocol, crops = read_protocol(image_path / "meta", target), image_path / "loose_crop"
     if absent := [name for name in protocol.names if not (crops / name).exists()]:
         raise FacemillError(f"{crops} lacks {some(absent)}")
     runtime = Runtime(**where)
     model, world = runtime.open(source), runtime.world
+    if world.rank == 0:
+        echo_convention(model.convention)
     if emb_size not in (None, model.embedding_size):
         raise FacemillError(f"{source.path} has embeddings of {model.embedding_size}, not --emb-size {emb_size}")
 
     def load(index: int) -> np.ndarray:
         path = crops / protocol.names[index]
-        try:
-            return warp(decode(read_file(str(path))), protocol.landmarks[index], model.image_size)
+        try:  # published figures come from a warp that does not smooth
+            return warp(decode(read_file(str(path))), protocol.landmarks[index], model.image_size, smooth=False)
         except BadImage as error:
             raise FacemillError(f"{path}: {error}") from None
 

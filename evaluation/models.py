@@ -1,14 +1,15 @@
 """What MODEL may be on a command line, and how each kind is loaded."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from facemill.errors import FacemillError, some
-from facemill.networks.checkpoint import load_model, params_path, symbol_path
+from facemill.networks.checkpoint import params_path, read_model, symbol_path
 from facemill.networks.graph import Model
+from facemill.networks.pixels import Convention, PixelOptions
 
-TORCH_SUFFIXES = (".pth", ".pt")
+TORCH_SUFFIXES = (".pth", ".pt", ".ckpt", ".pth.tar")
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class ModelSource:
     path: Path  # a prefix, or the file of an ONNX or PyTorch model
     epoch: int | None = None
     image_size: tuple[int, ...] | None = None
+    pixels: PixelOptions = field(default_factory=PixelOptions)
 
     @property
     def is_onnx(self) -> bool:
@@ -26,14 +28,19 @@ class ModelSource:
         return str(self.path) if self.epoch is None else f"{self.path},{self.epoch}"
 
     def load(self) -> Model:
+        """It takes RGB from 0 to 255, whatever the file takes."""
+        return self.read()[0]
+
+    def read(self) -> tuple[Model, Convention]:
+        """The model of `load`, and the convention that was built into it."""
         if self.is_onnx:
             raise FacemillError(f"{self.path} is an ONNX file, which serves for inference only. Give a checkpoint.")
-        if self.epoch is None:
-            from facemill.engines.torch_weights import load_iresnet
-
-            return load_iresnet(self.path)
         size = (self.image_size[0], self.image_size[1]) if self.image_size else None
-        return load_model(self.path, self.epoch, size)
+        if self.epoch is None:
+            from facemill.engines.torch_weights import read_iresnet
+
+            return read_iresnet(self.path, size, self.pixels)
+        return read_model(self.path, self.epoch, size, self.pixels)
 
 
 def _epochs(prefix: Path) -> list[int]:
@@ -52,11 +59,13 @@ def _prefix_in(folder: Path) -> Path:
     raise FacemillError(f"{folder} holds {held}")
 
 
-def find_models(spec: str, image_size: tuple[int, ...] | None = None) -> list[ModelSource]:
+def find_models(
+    spec: str, image_size: tuple[int, ...] | None = None, pixels: PixelOptions | None = None
+) -> list[ModelSource]:
     """`prefix,epoch`, `prefix,1|2|3`, a prefix (all its epochs, newest first), a folder, or a model file."""
-    path = Path(spec).expanduser()
-    if path.is_file() and path.suffix.lower() in (".onnx", *TORCH_SUFFIXES):
-        return [ModelSource(path, None, image_size)]
+    path, pixels = Path(spec).expanduser(), pixels or PixelOptions()
+    if path.is_file() and path.name.lower().endswith((".onnx", *TORCH_SUFFIXES)):
+        return [ModelSource(path, None, image_size, pixels)]
     epochs: list[int] = []
     if path.is_dir() and not symbol_path(path).exists():
         path = _prefix_in(path)
@@ -64,16 +73,21 @@ def find_models(spec: str, image_size: tuple[int, ...] | None = None) -> list[Mo
         path = Path(given[1] or given[3] or given[5])
         epochs = [int(epoch) for epoch in re.findall(r"\d+", given[2] or given[4] or "")]
     if not symbol_path(path).is_file():
+        if path.is_file():
+            kinds = ", ".join(("PREFIX-EPOCH.params", ".onnx", *TORCH_SUFFIXES))
+            raise FacemillError(f"{path} is not a kind of model file that Facemill reads: {kinds}")
+        if Path(spec).expanduser().is_file():
+            raise FacemillError(f"{spec} cannot be used without its graph, {symbol_path(path)}, which does not exist")
         raise FacemillError(f"there is no model at {spec}: neither such a file or folder, nor {symbol_path(path)}")
     present = _epochs(path)
     if absent := [epoch for epoch in epochs or present or [0] if epoch not in present]:
         raise FacemillError(f"{params_path(path, absent[0])} does not exist (epochs there: {some(present) or 'none'})")
-    return [ModelSource(path, epoch, image_size) for epoch in epochs or present]
+    return [ModelSource(path, epoch, image_size, pixels) for epoch in epochs or present]
 
 
-def find_model(spec: str, image_size: tuple[int, ...] | None = None) -> ModelSource:
+def find_model(spec: str, image_size: tuple[int, ...] | None = None, pixels: PixelOptions | None = None) -> ModelSource:
     """One model. A bare prefix means its newest epoch."""
-    found = find_models(spec, image_size)
+    found = find_models(spec, image_size, pixels)
     if "|" in spec and found[1:]:
         raise FacemillError(f"{spec} names several models, and this command takes one")
     return found[0]

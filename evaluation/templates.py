@@ -1,17 +1,19 @@
 """IJB's 1:1 protocol: pooling images into templates, and scoring pairs of templates."""
 
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from facemill.datasets.lists import join_path, read_rows, whole_number
-from facemill.errors import FacemillError
+from facemill.errors import FacemillError, some
 from facemill.evaluation.embedding import unit
 from facemill.evaluation.metrics import FARS, allowed, far_name, threshold_at
 
 SCORE_ELEMENTS = 1 << 24  # of the table of scores held at a time
+LARGEST_NUMBER = 1e6  # of a landmark or a score
 
 
 @dataclass(frozen=True)
@@ -35,31 +37,62 @@ class Protocol:
 def _face(fields: list[str]) -> tuple[str, np.ndarray]:
     if len(fields) < 12:
         raise ValueError("expected a name, five x y landmarks and a score")
-    return join_path(fields[:-11]), np.array(fields[-11:], np.float32)
+    numbers = np.array([field.replace(",", ".") for field in fields[-11:]], np.float64)
+    if not (np.abs(numbers) < LARGEST_NUMBER).all() or numbers[-1] < 0:
+        raise ValueError("the landmarks must be places in the picture, and the score a number from 0 up")
+    return join_path(fields[:-11]), numbers.astype(np.float32)
+
+
+def _id(text: str, what: str) -> int:
+    number = whole_number(text, what)
+    if number > np.iinfo(np.int32).max:
+        raise ValueError(f"the {what} is too large")
+    return number
 
 
 def _membership(fields: list[str]) -> tuple[str, int, int]:
     if len(fields) < 3:
         raise ValueError("expected a name, a template id and a media id")
-    return join_path(fields[:-2]), whole_number(fields[-2], "template id"), whole_number(fields[-1], "media id")
+    return join_path(fields[:-2]), _id(fields[-2], "template id"), _id(fields[-1], "media id")
+
+
+def _labelled_pair(fields: list[str]) -> tuple[int, int, int]:
+    if len(fields) != 3:
+        raise ValueError("expected two template ids and 0 or 1")
+    return _id(fields[0], "template id"), _id(fields[1], "template id"), _id(fields[2], "label")
+
+
+def _read_labelled_pairs(path: Path) -> np.ndarray:
+    """NumPy reads the published form, of 15 million lines, in seconds. Any other form is read line by line."""
+    with suppress(ValueError), warnings.catch_warnings(action="ignore"):  # it warns of an empty file
+        table = np.loadtxt(path, np.int32, ndmin=2, comments=None, encoding="utf-8-sig")
+        if table.shape[1] == 3:
+            return table
+    return np.fromiter((row for _, row in read_rows(path, _labelled_pair)), np.dtype((np.int32, 3)))
+
+
+def _read_faces(path: Path) -> dict[str, np.ndarray]:
+    faces: dict[str, np.ndarray] = {}
+    for line, (name, numbers) in read_rows(path, _face):
+        if not np.array_equal(faces.setdefault(name, numbers), numbers):
+            raise FacemillError(f"{path}, line {line}: {name} was listed before, with other landmarks or score")
+    return faces
 
 
 def read_protocol(meta: Path, target: str) -> Protocol:
     faces, members, labelled = (
         meta / f"{target.lower()}_{name}.txt" for name in ("name_5pts_score", "face_tid_mid", "template_pair_label")
     )
-    found = dict(row for _, row in read_rows(faces, _face))
+    found = _read_faces(faces)
     rows = [row for _, row in read_rows(members, _membership)]
-    if absent := next((name for name, _, _ in rows if name not in found), None if rows else "any image"):
-        raise FacemillError(f"{faces} and {members} do not both list {absent}")
+    if not rows:
+        raise FacemillError(f"{members} lists no image")
+    if absent := [name for name, _, _ in rows if name not in found]:
+        raise FacemillError(f"{members} lists images that {faces} does not: {some(absent)}")
     numbers, ids = np.array([found[name] for name, _, _ in rows]), np.array([row[1:] for row in rows])
     known, templates = np.unique(ids[:, 0], return_inverse=True)
     _, media, sizes = np.unique(ids, axis=0, return_inverse=True, return_counts=True)
-    try:
-        with warnings.catch_warnings(action="ignore"):  # an empty file is reported below
-            table = np.loadtxt(labelled, np.int32, ndmin=2, usecols=(0, 1, 2), encoding="utf-8-sig")
-    except ValueError as error:
-        raise FacemillError(f"{labelled}: each line must be two template ids and 0 or 1 ({error})") from None
+    table = _read_labelled_pairs(labelled)
     pairs = np.searchsorted(known, table[:, :2]).clip(max=len(known) - 1).astype(np.int32)
     if (missing := known[pairs] != table[:, :2]).any():
         raise FacemillError(f"{labelled} names the template {table[:, :2][missing][0]}, which {members} does not have")

@@ -10,15 +10,17 @@ import click
 import numpy as np
 
 from facemill import files
-from facemill.commands.common import FOLDER, OUTPUT_FOLDER, engine_options, json_option, run_command
+from facemill.commands.common import FOLDER, OUTPUT_FOLDER, echo_convention, engine_options, json_option, run_command
 from facemill.datasets.images import encode, sheet
 from facemill.datasets.pairs import PairSet, find_pairs, read_pairs
 from facemill.errors import FacemillError
+from facemill.evaluation.collapse import Collapsed
 from facemill.evaluation.crops import crop_warnings
 from facemill.evaluation.embedding import embed_pairs, unit
 from facemill.evaluation.faces import Runtime
 from facemill.evaluation.metrics import Result, all_figures, distances
 from facemill.evaluation.models import ModelSource, find_models
+from facemill.networks.pixels import PixelOptions
 from facemill.terminal import printable, table
 
 log = logging.getLogger(__name__)
@@ -27,12 +29,14 @@ REPORT_TITLE = b"<title>Face verification report</title>"
 SCORES, PICTURES, EMBEDDINGS = range(3)
 
 
-def _sources(specs: tuple[str, ...], newest: str, image_size: tuple[int, ...] | None) -> list[ModelSource]:
+def _sources(
+    specs: tuple[str, ...], newest: str, image_size: tuple[int, ...] | None, pixels: PixelOptions
+) -> list[ModelSource]:
     bounds = re.fullmatch(r"(\d+),(\d+)", newest)
     if newest and not bounds:
         raise FacemillError(f"--max must be two numbers such as 0,3, not {newest!r}")
     part = slice(int(bounds[1]), int(bounds[2])) if bounds else slice(None)
-    found = [each for spec in specs for each in find_models(spec, image_size)[part]]
+    found = [each for spec in specs for each in find_models(spec, image_size, pixels)[part]]
     if not found:
         raise FacemillError(f"--max {newest} leaves no model")
     return list(dict.fromkeys(found))
@@ -126,19 +130,28 @@ def command(
     report: Path | None,
     json_path: Path | None,
     image_size: tuple[int, ...] | None,
+    pixels: PixelOptions,
     **where: Any,
 ) -> None:
     """Score models on validation sets such as LFW, and find the threshold to deploy."""
-    sources, sets = _sources(models, newest, image_size), _sets(target, data_dir, nfolds)
+    sources, sets = _sources(models, newest, image_size, pixels), _sets(target, data_dir, nfolds)
     if report and (report / "index.html").exists() and REPORT_TITLE not in (report / "index.html").read_bytes():
         raise FacemillError(f"{report / 'index.html'} exists and is not an earlier report. Choose another folder.")
     runtime = Runtime(**where)
     world = runtime.world
     results: dict[str, list[Result]] = {pairs.path.stem: [] for pairs in sets}
+    refusals: list[str] = []  # one collapsed epoch must not cost the scores of the others
     for source in sources:
-        model, known = runtime.open(source), dict[bytes, np.ndarray]()
+        try:
+            model = runtime.open(source)
+        except Collapsed as error:
+            refusals.append(str(error))
+            continue
+        known: dict[bytes, np.ndarray] = {}
+        first = source is sources[len(refusals)]  # of those that are scored
         if world.rank == 0:
             click.echo(f"loading {printable(source.name)}")
+            echo_convention(model.convention)
         for pairs in sets:
             warnings = crop_warnings(pairs, model.image_size)
             for warning in warnings:
@@ -149,11 +162,11 @@ def command(
                 result = Result(source.name, pairs, all_figures(raw, pairs, nfolds), cosines, warnings)
                 results[pairs.path.stem].append(result)
                 click.echo(_describe(result))
-                if mode == PICTURES and source is sources[0]:
+                if mode == PICTURES and first:
                     _write_mistakes(result, output / "badcases")
-                if mode == EMBEDDINGS and source is sources[0]:
+                if mode == EMBEDDINGS and first:
                     _write_embeddings(raw, pairs, output)
-    if world.rank == 0:
+    if world.rank == 0 and len(refusals) < len(sources):
         summary = _summarise(results)
         if json_path:
             files.write_json(json_path, summary)
@@ -163,6 +176,8 @@ def command(
             files.write_text(report / "index.html", render(results))
             click.echo(f"Wrote {printable(report / 'index.html')}")
     world.close()
+    if refusals:
+        raise FacemillError(" ".join(refusals))
 
 
 if __name__ == "__main__":

@@ -2,21 +2,25 @@
 
 import logging
 import math
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from facemill.errors import FacemillError, some
-from facemill.files import atomic, write_text
+from facemill.files import atomic, read_text, write_text
 from facemill.networks.graph import Graph, Model, Weights
 from facemill.networks.params import read_params, write_params
-from facemill.networks.symbol import read_symbol, to_json
+from facemill.networks.pixels import Convention, PixelOptions, graph_convention, input_layers
+from facemill.networks.symbol import parse_symbol, to_json
+from facemill.terminal import printable
 
 log = logging.getLogger(__name__)
 
 # Symbol JSON need not state its input size. These are tried in order against the weights' shapes.
 USUAL_SIZES = [(112, 112), (112, 96), *((n, n) for n in (128, 96, 64, 160, 224, 144, 192, 80, 256, 56, 48, 32))]
+LARGEST_SIDE = 2048
 
 
 def symbol_path(prefix: Path) -> Path:
@@ -35,13 +39,58 @@ def save_model(prefix: Path, model: Model) -> None:
 
 
 def load_model(prefix: Path, epoch: int = 0, image_size: tuple[int, int] | None = None) -> Model:
-    graph, sized = read_symbol(symbol_path(prefix))
+    return read_model(prefix, epoch, image_size, PixelOptions())[0]
+
+
+def read_model(
+    prefix: Path, epoch: int, image_size: tuple[int, int] | None, pixels: PixelOptions
+) -> tuple[Model, Convention]:
+    """A model that takes RGB from 0 to 255, and what the file's own graph gets of that."""
+    graph, sized, variables = parse_symbol(read_text(symbol_path(prefix)), str(symbol_path(prefix)))
     path = params_path(prefix, epoch)
     stored = {name.removeprefix("arg:").removeprefix("aux:"): array for name, array in read_params(path).items()}
-    sizes = [image_size] if image_size else [graph.image_size] if sized else USUAL_SIZES
-    graphs = (replace(graph, image_size=size) for size in sizes)
-    fitting = next((each for each in graphs if _fits(each, stored)), replace(graph, image_size=sizes[0]))
-    return assemble(fitting, stored, path)
+    convention = pixels.over(graph_convention(graph, _takes_grey(graph, stored)), path)
+    model = fit_weights(graph, stored, convention, image_size or (graph.image_size if sized else None), path)
+    # A classifier may be stored beside a graph that ends before it: matrices of the embedding's size, and vectors.
+    unnamed = sorted(stored.keys() - model.weights.keys() - variables)
+    shapes = {name: [size for size in stored[name].shape if size != 1] for name in unnamed}
+    size = model.graph.embedding_size
+    refuse_left_over([name for name, shape in shapes.items() if shape[2:] or (shape[1:] and size not in shape)], path)
+    warn_unused(stored.keys() - model.weights.keys(), path)
+    return model, convention
+
+
+def _takes_grey(graph: Graph, stored: Weights) -> bool:
+    first = next((node for node in graph.nodes if node.op == "Convolution"), None)
+    if first is None or first.params[0] not in stored:
+        return False
+    return first.attrs["num_group"] == 1 and stored[first.params[0]].shape[1:2] == (1,)
+
+
+def fit_weights(
+    graph: Graph, stored: Weights, convention: Convention, image_size: tuple[int, int] | None, source: Path
+) -> Model:
+    """The model behind its input layers, at `image_size` or else at the first usual size that the weights fit."""
+    if image_size and max(image_size) > LARGEST_SIDE:
+        raise FacemillError(f"{source}: an input of {image_size[1]}x{image_size[0]} is over {LARGEST_SIDE} a side")
+    front = input_layers(graph, convention)
+    stored = stored | front.weights
+    graphs = [replace(front.graph, image_size=size) for size in ([image_size] if image_size else USUAL_SIZES)]
+    return assemble(next((each for each in graphs if _fits(each, stored)), graphs[0]), stored, source)
+
+
+def refuse_left_over(names: Collection[str], source: Path) -> None:
+    if names:
+        raise FacemillError(
+            f"{source} holds weights of layers that its network does not have, so it is another network and would "
+            f"embed wrongly: {some(names)}. Give the graph that it was trained with, or export it to ONNX."
+        )
+
+
+def warn_unused(names: Collection[str], source: Path) -> None:
+    if names:
+        listed = printable(some(sorted(names), 30))
+        log.warning("%s: not part of the embedding network, so not used: %s", printable(source), listed)
 
 
 def _fits(graph: Graph, stored: Weights) -> bool:
@@ -53,11 +102,15 @@ def _fits(graph: Graph, stored: Weights) -> bool:
 
 
 def assemble(graph: Graph, stored: Weights, source: Path) -> Model:
-    """Match stored arrays to a graph. Whatever is missing, misshapen or left over is named."""
+    """Match stored arrays to a graph. Whatever is missing or misshapen is named."""
+    try:
+        shapes = graph.weight_shapes
+    except FacemillError as error:
+        raise FacemillError(f"{source}: {error}") from None
     fixed = {node.params[0] for node in graph.nodes if node.op == "BatchNorm" and node.attrs["fix_gamma"]}
     slopes = {node.params[0] for node in graph.nodes if node.is_prelu}
     weights, missing, misshapen = {}, [], []
-    for name, shape in graph.weight_shapes.items():
+    for name, shape in shapes.items():
         if name in fixed:
             weights[name] = np.ones(shape, np.float32)
         elif name not in stored:
@@ -73,6 +126,4 @@ def assemble(graph: Graph, stored: Weights, source: Path) -> Model:
         problems.append(f"Mismatched: {some(misshapen, 30)}. If the model takes another input size, pass --image-size.")
     if problems:
         raise FacemillError(f"{source} does not fit its graph. {' '.join(problems)}")
-    if unused := sorted(stored.keys() - weights.keys()):
-        log.warning("%s: not part of the embedding network, so not used: %s", source, some(unused, 30))
     return Model(graph, weights)

@@ -44,6 +44,8 @@ OPERATORS: dict[str, dict[str, Any]] = {
     "_copy": {},
 }  # fmt: skip
 LINEAR = ("Convolution", "FullyConnected")
+BINARY = ("elemwise_add", "broadcast_add", "broadcast_mul")
+LARGEST_VALUE = 1 << 27  # in elements, of one node's output for one image
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,7 @@ class Node:
     inputs: tuple[str, ...]  # names of earlier nodes, or INPUT
     params: tuple[str, ...] = ()  # names of weights, in MXNet's order; BatchNorm ends with its two statistics
     attrs: dict[str, Any] = field(default_factory=dict)
+    frozen: bool = False  # training leaves its weights alone
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "attrs", OPERATORS[self.op] | self.attrs)
@@ -68,6 +71,8 @@ class Node:
     @property
     def trained(self) -> tuple[str, ...]:
         """The weights that SGD moves: no running statistics, and no fixed scale."""
+        if self.frozen:
+            return ()
         return self.params[int(self.attrs["fix_gamma"]) : 2] if self.op == "BatchNorm" else self.params
 
 
@@ -118,8 +123,8 @@ class Graph:
         for node in self.nodes:
             try:
                 shapes[node.name] = _output_shape(node, [shapes[name] for name in node.inputs])
-                fits = min(shapes[node.name]) > 0
-            except (ValueError, IndexError, ZeroDivisionError):
+                fits = min(shapes[node.name]) > 0 and math.prod(shapes[node.name]) <= LARGEST_VALUE
+            except (ValueError, IndexError, ArithmeticError):
                 fits = False
             if not fits:
                 height, width = self.image_size
@@ -129,13 +134,18 @@ class Graph:
     @cached_property
     def weight_shapes(self) -> dict[str, Shape]:
         shapes: dict[str, Shape] = {}
+        statistics = set(self.statistics)
         for node in self.nodes:
             before, after = self.shapes[node.inputs[0]], self.shapes[node.name]
-            shapes |= dict.fromkeys(node.params, after[:1])
+            own = [after[:1]] * len(node.params)
             if node.op == "Convolution":
-                shapes[node.params[0]] = (after[0], before[0] // node.attrs["num_group"], *node.attrs["kernel"])
+                own[0] = (after[0], before[0] // node.attrs["num_group"], *node.attrs["kernel"])
             elif node.op == "FullyConnected":
-                shapes[node.params[0]] = (after[0], math.prod(before))
+                own[0] = (after[0], math.prod(before))
+            for place, (name, shape) in enumerate(zip(node.params, own, strict=True)):
+                # Only a BatchNorm has more than two, and those are its statistics.
+                if shapes.setdefault(name, shape) != shape or name == INPUT or (name in statistics) != (place >= 2):
+                    raise FacemillError(f"node {node.name!r} and another use {name!r} for different things")
         return shapes
 
 
@@ -155,22 +165,39 @@ def _window(node: Node, size: Shape) -> Shape:
     return tuple(rounded((n + 2 * pad - gap * (kernel - 1) - 1) / stride) + 1 for n, kernel, stride, pad, gap in axes)
 
 
+def _reshaped(shape: Shape, wanted: Shape) -> Shape:
+    """In `wanted`, 0 keeps an axis and -1 takes what is left."""
+    sizes = [shape[axis] if size == 0 else size for axis, size in enumerate(wanted)]
+    if sizes.count(-1) == 1:
+        sizes[sizes.index(-1)] = math.prod(shape) // -math.prod(sizes)
+    if math.prod(sizes) != math.prod(shape):
+        raise ValueError("another number of elements")
+    return tuple(sizes)
+
+
 def _output_shape(node: Node, inputs: list[Shape]) -> Shape:
+    """Raises ValueError if the inputs do not suit the node."""
     first = inputs[0]
+    if any(len(shape) != len(first) for shape in inputs):
+        raise ValueError("inputs with different numbers of axes")
     match node.op:
         case "Convolution":
+            if first[0] % node.attrs["num_group"] or node.attrs["num_filter"] % node.attrs["num_group"]:
+                raise ValueError("channels that the groups do not divide")
             return (node.attrs["num_filter"], *_window(node, first[1:]))
         case "Pooling":
-            return (first[0], *((1, 1) if node.attrs["global_pool"] else _window(node, first[1:])))
+            channels, height, width = first
+            return (channels, *((1, 1) if node.attrs["global_pool"] else _window(node, (height, width))))
         case "FullyConnected":
             return (node.attrs["num_hidden"],)
         case "Flatten":
             return (math.prod(first),)
-        case "Reshape":  # 0 keeps an axis, and the batch axis stays as it is
-            wanted = [first[axis] if size == 0 else size for axis, size in enumerate(node.attrs["shape"][1:])]
-            if min(wanted) < -1:
-                raise ValueError("MXNet's special codes below -1")
-            return np.broadcast_to(0, first).reshape(wanted).shape
+        case "Reshape":  # the batch axis stays as it is
+            return _reshaped(first, node.attrs["shape"][1:])
         case "Concat":
+            if any(shape[1:] != first[1:] for shape in inputs):
+                raise ValueError("inputs of different sizes")
             return (sum(shape[0] for shape in inputs), *first[1:])
+        case "elemwise_add" if inputs[1] != first:
+            raise ValueError("inputs of different sizes")
     return np.broadcast_shapes(*inputs)

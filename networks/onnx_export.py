@@ -74,7 +74,8 @@ class _Lowering:
             case "Activation":
                 return self.emit(attrs["act_type"].title(), x)
             case "clip":
-                return self.emit("Clip", x, self.constant(attrs["a_min"]), self.constant(attrs["a_max"]))
+                bounds = (attrs["a_min"], attrs["a_max"])
+                return self.emit("Clip", x, *(self.constant(each) if np.isfinite(each) else "" for each in bounds))
             case "Pooling":
                 return self.pool(node, x)
             case "Flatten" | "Reshape":

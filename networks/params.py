@@ -36,7 +36,9 @@ class _Cursor:
         else:  # before MXNet 0.11 an array began with its rank, and its sizes had 32 bits
             shape = self.take(4 * magic).view("<u4").tolist()
         _, _, code = self.unpack("iii")
-        if not 0 <= code < len(DTYPES) or len(shape) > 8 or min(shape, default=0) < 0:
+        if not 0 <= code < len(DTYPES) or len(shape) > 8 or not all(0 <= size < 1 << 32 for size in shape):
+            raise FacemillError(f"{self.path} is damaged near byte {self.at:,}")
+        if math.prod(size or 1 for size in shape) >= 1 << 48:  # even if empty, NumPy could not shape it
             raise FacemillError(f"{self.path} is damaged near byte {self.at:,}")
         return self.take(math.prod(shape) * DTYPES[code].itemsize).view(DTYPES[code]).reshape(shape)
 

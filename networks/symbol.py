@@ -1,45 +1,24 @@
 """Graphs to and from MXNet's symbol JSON."""
 
 import json
-import re
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from facemill.errors import FacemillError
 from facemill.files import read_text
-from facemill.networks.graph import INPUT, OPERATORS, Graph, Node
+from facemill.networks.graph import INPUT, Graph, Node
+from facemill.networks.spellings import Translator, whole_numbers
 
 SIZE_ATTRIBUTE = "__image_size__"  # on the input; MXNet keeps such attributes and ignores them
+FROZEN_ATTRIBUTE = "__frozen__"  # on a node whose weights are not trained
 EMBEDDING = "fc1"
-
-# Other spellings of the operators in OPERATORS, with any attributes that the spelling implies.
-ALIASES: dict[str, tuple[str, dict[str, str]]] = {
-    **{name: ("elemwise_add", {}) for name in ("_Plus", "_plus", "_add")},
-    **{name: ("broadcast_mul", {}) for name in ("_Mul", "_mul", "elemwise_mul")},
-    **{name: ("_copy", {}) for name in ("identity", "Cast", "cast", "amp_cast", "BlockGrad", "stop_gradient")},
-    **{name: ("Activation", {"act_type": name}) for name in ("relu", "sigmoid", "tanh")},
-    **{name: ("BatchNorm", {}) for name in ("BatchNorm_v1", "CuDNNBatchNorm", "_contrib_SyncBatchNorm")},
-    **{f"_{name.title()}Scalar": (f"_{name}_scalar", {}) for name in ("plus", "minus", "mul", "div")},
-    **{name.lower(): (name, {}) for name in ("Flatten", "Reshape", "Concat")},
-    "broadcast_plus": ("broadcast_add", {}),
-    "Convolution_v1": ("Convolution", {}),
-    "Pooling_v1": ("Pooling", {}),
-    "_contrib_AdaptiveAvgPooling2D": ("Pooling", {"global_pool": "True", "pool_type": "avg"}),
-}
-# Attributes that change the mathematics, and the values of them that Facemill implements.
-ACCEPTED = {
-    "act_type": ("relu", "sigmoid", "tanh", "prelu", "leaky"),
-    "pool_type": ("max", "avg"),
-    "pooling_convention": ("valid", "full"),
-    "output_size": ("1", "(1, 1)", "(1,1)"),
-    "layout": ("NCHW",),
-    "axis": ("1",),
-    "dim": ("1",),
-    "mode": ("instance", "training"),
-    "reverse": ("False", "0"),
-}
 LOSSES = ("SoftmaxOutput", "Softmax", "softmax", "log_softmax", "SoftmaxActivation", "MakeLoss", "make_loss")
+
+
+class Symbol(NamedTuple):
+    graph: Graph  # up to the embedding
+    sized: bool  # the file states its image size
+    variables: frozenset[str]  # all that the file names, those of a loss head too
 
 
 def to_json(graph: Graph) -> str:
@@ -54,6 +33,8 @@ def to_json(graph: Graph) -> str:
         inputs = [[outputs[name], 0, 0] for name in node.inputs]
         inputs += [[variables[name], 0, int(name in node.statistics)] for name in node.params]
         attrs = {key: str(value) for key, value in mxnet_attributes(node).items()}
+        if node.frozen:
+            attrs[FROZEN_ATTRIBUTE] = "True"
         outputs[node.name] = len(entries)
         entries.append({"op": node.op, "name": node.name, "attrs": attrs, "inputs": inputs})
     document = {
@@ -71,21 +52,25 @@ def mxnet_attributes(node: Node) -> dict[str, Any]:
 
 def read_symbol(path: Path) -> tuple[Graph, bool]:
     """The graph up to the embedding, and whether the file states its image size."""
-    try:
-        document = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise FacemillError(f"{path} is truncated or is not symbol JSON: {error}") from None
-    try:
-        return _parse(document)
-    except FacemillError as error:
-        raise FacemillError(f"{path}: {error}") from None
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
-        raise FacemillError(f"{path} is not a valid MXNet symbol file ({error!r})") from None
+    return parse_symbol(read_text(path), str(path))[:2]
 
 
 def from_json(text: str) -> Graph:
     """The inverse of `to_json`."""
-    return _parse(json.loads(text))[0]
+    return parse_symbol(text, "the graph").graph
+
+
+def parse_symbol(text: str, name: str) -> Symbol:
+    try:
+        return _parse(json.loads(text))
+    except json.JSONDecodeError as error:
+        raise FacemillError(f"{name} is truncated or is not symbol JSON: {error}") from None
+    except RecursionError:
+        raise FacemillError(f"{name} is not symbol JSON: it is nested too deeply") from None
+    except FacemillError as error:
+        raise FacemillError(f"{name}: {error}") from None
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise FacemillError(f"{name} is not a valid MXNet symbol file ({error!r:.200})") from None
 
 
 def _attributes(entry: dict[str, Any]) -> dict[str, str]:
@@ -93,12 +78,15 @@ def _attributes(entry: dict[str, Any]) -> dict[str, str]:
     return {key: str(value) for key, value in found.items() if str(value) not in ("None", "()", "[]")}
 
 
-def _typed(text: str, default: Any) -> Any:
-    if isinstance(default, bool):
-        return text.lower() in ("true", "1")
-    if isinstance(default, tuple):
-        return tuple(map(int, re.findall(r"-?\d+", text)))
-    return type(default)(text)
+def _check_order(entries: list[dict[str, Any]], head: int) -> None:
+    """Each node may read only earlier ones, so that every walk through the graph ends."""
+    for index, entry in enumerate(entries):
+        if not (entry["name"].isprintable() and entry["name"] and entry["op"].isprintable()):
+            raise FacemillError(f"node {index} has no usable name")
+        if not all(source[0] in range(index) for source in entry["inputs"]):
+            raise FacemillError(f"node {entry['name']!r} reads a node that does not come before it")
+    if head not in range(len(entries)):
+        raise FacemillError("its output is none of its nodes")
 
 
 def _ancestors(entries: list[dict[str, Any]], last: int) -> list[int]:
@@ -123,12 +111,13 @@ def _embedding(entries: list[dict[str, Any]], head: int) -> int:
     return head
 
 
-def _parse(document: dict[str, Any]) -> tuple[Graph, bool]:
-    entries = document["nodes"]
-    names: dict[int, str] = {}  # of the input and the operators
-    nodes: list[Node] = []
+def _parse(document: dict[str, Any]) -> Symbol:
+    entries, head = document["nodes"], document["heads"][0][0]
+    _check_order(entries, head)
+    names: dict[int, str] = {}  # of the input and the operators, by their place in the file
+    translator = Translator()
     size = None
-    for index in _ancestors(entries, _embedding(entries, document["heads"][0][0])):
+    for index in _ancestors(entries, _embedding(entries, head)):
         entry = entries[index]
         if entry["op"] == "null":
             continue
@@ -136,32 +125,19 @@ def _parse(document: dict[str, Any]) -> tuple[Graph, bool]:
         if not names and sources:
             names[sources[0]] = INPUT
             size = _attributes(entries[sources[0]]).get(SIZE_ATTRIBUTE)
-        inputs = tuple(names[source] for source in sources if source in names)
-        params = tuple(entries[source]["name"] for source in sources if source not in names)
-        node = _node(entry, inputs, params)
-        if node.name in names.values():  # Gluon gives many nodes one name
-            node = replace(node, name=f"{node.name}_{index}")
-        names[index] = node.name
-        nodes.append(node)
-    if not nodes:
+        attrs = _attributes(entry)
+        names[index] = translator.add(
+            spelling=entry["op"],
+            name=translator.unused(entry["name"], index),  # Gluon gives many nodes one name
+            inputs=tuple(names[source] for source in sources if source in names),
+            params=tuple(entries[source]["name"] for source in sources if source not in names),
+            attrs=attrs,
+            frozen=FROZEN_ATTRIBUTE in attrs,
+        )
+    if not translator.nodes:
         raise FacemillError("the graph has no operators")
-    return (Graph(tuple(nodes), _typed(size, ())), True) if size else (Graph(tuple(nodes)), False)
-
-
-def _node(entry: dict[str, Any], inputs: tuple[str, ...], params: tuple[str, ...]) -> Node:
-    op, implied = ALIASES.get(entry["op"], (entry["op"], {}))
-    name, attrs = entry["name"], _attributes(entry) | implied
-    refusal = f"Facemill cannot run the operator {entry['op']} (node {name!r})"
-    if op not in OPERATORS:
-        raise FacemillError(refusal)
-    for key, accepted in ACCEPTED.items():
-        if attrs.get(key, accepted[0]) not in accepted:
-            raise FacemillError(f"{refusal} with {key}={attrs[key]}")
-    if op == "BatchNorm" and len(params) == 2:  # before MXNet 0.9 the statistics were not listed
-        params += (f"{name}_moving_mean", f"{name}_moving_var")
-    typed = {key: _typed(attrs[key], default) for key, default in OPERATORS[op].items() if key in attrs}
-    node = Node(op, name, inputs, params, typed)
-    expected = 2 - node.attrs["no_bias"] if "no_bias" in node.attrs else 4 if op == "BatchNorm" else node.is_prelu
-    if len(params) != expected or (params and len(inputs) != 1) or not inputs:
-        raise FacemillError(f"{refusal} on these inputs: {', '.join(inputs + params)}")
-    return node
+    variables = frozenset(entry["name"] for entry in entries if entry["op"] == "null")
+    if not size:
+        return Symbol(Graph(tuple(translator.nodes)), False, variables)
+    height, width = whole_numbers(size)
+    return Symbol(Graph(tuple(translator.nodes), (height, width)), True, variables)

@@ -4,15 +4,14 @@ import json
 import os
 import re
 
+import cv2
 import numpy as np
 import onnx
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
-from support import cli, mxnet_embeddings, pictures, train, write_people
-from torch import nn
+from support import cli, mxnet_embeddings, pictures, train
 
 import facemill
 from facemill import FacemillError, engines
@@ -24,6 +23,7 @@ from facemill.engines.mxnet_graph import lower
 from facemill.evaluation.models import find_model, find_models
 from facemill.networks import backbones
 from facemill.networks.checkpoint import load_model, save_model
+from facemill.networks.graph import Model
 from facemill.networks.params import DTYPES, read_params, write_params
 from facemill.networks.symbol import from_json, read_symbol, to_json
 
@@ -61,10 +61,14 @@ def test_params_round_trip_through_mxnet(mx, tmp_path_factory, values):
         assert (each.dtype, each.shape, each.tobytes()) == (named[name].dtype, named[name].shape, named[name].tobytes())
 
 
+def plain_prelu(mx):
+    return lambda x, name: mx.sym.LeakyReLU(x, name=name, act_type="prelu")
+
+
 def zoo(mx, prelu=None):
     """A graph with every operator that published face models use, another input size and no pixel scaling."""
     s = mx.sym
-    prelu = prelu or (lambda x, name: s.LeakyReLU(x, name=name, act_type="prelu"))
+    prelu = prelu or plain_prelu(mx)
     x = s.BatchNorm(s.identity(s.var("input0")), name="bn_data", eps=2e-5)
     x = s.clip(s.Convolution(x, name="c0", num_filter=8, kernel=(3, 3), stride=(2, 2), pad=(1, 1)), 0, 6)
     x = s.Pooling(x, kernel=(3, 3), stride=(2, 2), pool_type="max", pooling_convention="full")
@@ -81,9 +85,40 @@ def zoo(mx, prelu=None):
     return s.BatchNorm(s.FullyConnected(x, name="feature", num_hidden=12), name="embedding")
 
 
-def save_zoo(mx, prefix, symbol, size=(112, 96)):
+def spelled(mx, prelu=None, channel_axis=True):
+    """A graph in Gluon's spellings: ReLU6 from a maximum and a minimum, add_n, expand_dims and differences."""
+    s = mx.sym
+    prelu = prelu or plain_prelu(mx)
+    x = (s.var("input0") - 127.5) / 16
+    x = x if channel_axis else s.expand_dims(x, axis=1)
+    x = s.Convolution(x, name="c0", num_filter=8, kernel=(3, 3), stride=(4, 4), pad=(1, 1))
+    x = s.minimum(s.maximum(x, 0), 6)
+    y = prelu(s.BatchNorm(s.Convolution(x, name="c1", num_filter=8, kernel=(1, 1)), name="b1", fix_gamma=False), "p1")
+    gate = s.FullyConnected(s.Pooling(y, global_pool=True, pool_type="avg", kernel=(1, 1)), name="se", num_hidden=8)
+    gate = s.expand_dims(s.expand_dims(1 - s.sigmoid(gate), axis=2), axis=2)
+    shift = s.expand_dims(s.expand_dims(s.FullyConnected(gate, name="shift", num_hidden=8), axis=-1), axis=3)
+    x = s.add_n(x, s.broadcast_mul(y, gate), s.maximum(y, -0.5), s.add_n(s.negative(s.minimum(y, 0.25))))
+    x = s.Pooling(s.broadcast_sub(x - y, shift), kernel=(4, 4), stride=(4, 4), pool_type="avg")
+    return s.BatchNorm(s.FullyConnected(x, name="feature", num_hidden=12), name="embedding")
+
+
+def as_input(images, form):
+    """What MXNet itself is fed."""
+    if "grey" not in form:
+        return images.transpose(0, 3, 1, 2)
+    grey = np.stack([cv2.cvtColor(image.astype(np.float32), cv2.COLOR_RGB2GRAY) for image in images])
+    return grey if form == "grey without an axis" else grey[:, None]
+
+
+def build(mx, form, prelu=None):
+    if form == "spelled" or "grey" in form:
+        return spelled(mx, prelu, channel_axis=form != "grey without an axis")
+    return zoo(mx, prelu)
+
+
+def save_zoo(mx, prefix, symbol, shape=(3, 112, 96)):
     symbol = mx.sym.load_json(symbol.tojson())
-    shapes, _, statistics = symbol.infer_shape_partial(input0=(1, 3, *size))
+    shapes, _, statistics = symbol.infer_shape_partial(input0=(1, *shape))
     random = np.random.default_rng(0)
     named = zip(symbol.list_arguments(), shapes, strict=True)
     arguments = {k: mx.nd.array(random.normal(0, 0.3, s)) for k, s in named if k != "input0" and "label" not in k}
@@ -102,16 +137,18 @@ def unit(rows):
 
 
 @pytest.mark.parametrize("runtime", ["mxnet", "torch", "onnx"])
-@pytest.mark.parametrize("form", ["plain", "loss head", "attr", "param", "normalised"])
+@pytest.mark.parametrize(
+    "form", ["plain", "loss head", "attr", "param", "normalised", "spelled", "grey", "grey without an axis"]
+)
 def test_published_graph_variants(mx, tmp_path, runtime, form):
-    symbol = saved = zoo(mx)
+    symbol = saved = build(mx, form)
     if form == "loss head":
         saved = mx.sym.SoftmaxOutput(mx.sym.FullyConnected(mx.sym.L2Normalization(symbol) * 64, num_hidden=5))
     if form == "normalised":
         symbol = saved = mx.sym.L2Normalization(symbol)
-    arguments, statistics = save_zoo(mx, tmp_path / "m", saved)
     images = np.stack([fit(image, (112, 96), True) for image in pictures(3)])
-    arguments["input0"] = mx.nd.array(images.transpose(0, 3, 1, 2))
+    arguments, statistics = save_zoo(mx, tmp_path / "m", saved, as_input(images, form).shape[1:])
+    arguments["input0"] = mx.nd.array(as_input(images, form))
     expected = symbol.bind(mx.cpu(), arguments, aux_states=statistics).forward()[0].asnumpy()
     path = tmp_path / "m-symbol.json"
     if form in ("attr", "param"):
@@ -123,18 +160,19 @@ def test_published_graph_variants(mx, tmp_path, runtime, form):
 
 
 @pytest.mark.parametrize(("engine", "as_on_gpu"), [("mxnet", False), ("mxnet", True), ("torch", False)])
-def test_training_a_published_graph_matches_plain_mxnet(mx, tmp_path, monkeypatch, engine, as_on_gpu):
+@pytest.mark.parametrize("form", ["plain", "spelled", "grey"])
+def test_training_a_published_graph_matches_plain_mxnet(mx, tmp_path, monkeypatch, engine, as_on_gpu, form):
     def prelu(x, name):  # by its definition: MXNet's operator gets the slope's gradient wrong
         return mx.sym.where(x > 0, x, mx.sym.broadcast_mul(x, mx.sym.var(f"{name}_gamma").reshape((1, -1, 1, 1))))
 
     if as_on_gpu:
         monkeypatch.setattr(mxnet_engine, "lower", lambda graph, _, *rest, **more: lower(graph, False, *rest, **more))
-    symbol = zoo(mx, prelu)
-    arguments, statistics = save_zoo(mx, tmp_path / "m", zoo(mx))
+    symbol = build(mx, form, prelu)
     images = np.stack([fit(image, (112, 96), True) for image in pictures(6)])
+    arguments, statistics = save_zoo(mx, tmp_path / "m", build(mx, form), as_input(images, form).shape[1:])
     pull = np.random.default_rng(1).normal(size=(6, 12)).astype(np.float32)
     gradients = {name: mx.nd.zeros(value.shape) for name, value in arguments.items()}
-    arguments["input0"] = mx.nd.array(images.transpose(0, 3, 1, 2))
+    arguments["input0"] = mx.nd.array(as_input(images, form))
     executor = symbol.bind(mx.cpu(), arguments, gradients, aux_states=statistics)
     expected = executor.forward(is_train=True)[0].asnumpy()
     executor.backward(mx.nd.array(pull))
@@ -149,6 +187,25 @@ def test_training_a_published_graph_matches_plain_mxnet(mx, tmp_path, monkeypatc
     for name, velocity in backbone.velocity().items():
         assert np.abs(velocity - gradients[name].asnumpy()).max() < 2e-3 * (1 + np.abs(velocity).max()), name
     assert all(close(backbone.weights()[name], value.asnumpy(), 1e-3) for name, value in statistics.items())
+
+
+def test_a_grey_model_is_fine_tuned_and_saved_as_plain_mxnet(mx, faces, tmp_path, engine):
+    save_zoo(mx, tmp_path / "m", spelled(mx), (1, 112, 112))
+    train(faces, tmp_path / "run", engine, pretrained=tmp_path / "m", max_update=3, val_targets="none")
+    before, after = load_model(tmp_path / "m"), load_model(tmp_path / "run/model")
+    assert after.graph == before.graph and (after.weights["c0_weight"] != before.weights["c0_weight"]).any()
+    np.testing.assert_allclose(after.weights["input_colours_weight"].ravel(), [0.299, 0.587, 0.114], rtol=1e-6)
+    expected = mxnet_embeddings(mx, tmp_path / "run/model", pictures(3))
+    assert close(facemill.load(tmp_path / "run/model", engine=engine).embedder(pictures(3)), expected)
+
+
+def test_the_weights_of_a_deeper_network_are_refused(tmp_path, caplog):
+    shallow, deep = (backbones.initialise(backbones.mobilefacenet((1, n, 1, 1), 8), 0) for n in (1, 2))
+    save_model(tmp_path / "m", Model(shallow.graph, deep.weights))
+    with pytest.raises(FacemillError, match=r"m-0000\.params holds weights of layers.*res_3_block1_conv_dw"):
+        load_model(tmp_path / "m")
+    save_model(tmp_path / "m", Model(shallow.graph, shallow.weights | {"fc7_weight": np.ones((5, 8), np.float32)}))
+    assert load_model(tmp_path / "m").weights.keys() == shallow.weights.keys() and "fc7_weight" in caplog.text
 
 
 def test_the_gpu_lowering_runs_convolutions_in_fp16_and_keeps_weights_in_fp32(mx):
@@ -204,55 +261,6 @@ def test_what_a_model_argument_means(tmp_path):
         find_model(f"{tmp_path}/model,2")
 
 
-class Unit(nn.Module):
-    """With the parameter names of arcface_torch's files."""
-
-    def __init__(self, before, width):
-        super().__init__()
-        self.bn1, self.conv1 = nn.BatchNorm2d(before), nn.Conv2d(before, width, 3, 1, 1, bias=False)
-        self.bn2, self.prelu = nn.BatchNorm2d(width), nn.PReLU(width)
-        self.conv2, self.bn3 = nn.Conv2d(width, width, 3, 2, 1, bias=False), nn.BatchNorm2d(width)
-        self.downsample = nn.Sequential(nn.Conv2d(before, width, 1, 2, bias=False), nn.BatchNorm2d(width))
-
-    def forward(self, x):
-        return nn.Sequential(*list(self.children())[:-1])(x) + self.downsample(x)
-
-
-def test_arcface_torch_weights(tmp_path, engine):
-    torch.manual_seed(0)
-    net = nn.Sequential()
-    stages = {f"layer{i + 1}": nn.Sequential(Unit(max(64, 32 << i), 64 << i)) for i in range(4)}
-    layers = {
-        "conv1": nn.Conv2d(3, 64, 3, 1, 1, bias=False),
-        "bn1": nn.BatchNorm2d(64),
-        "prelu": nn.PReLU(64),
-        **stages,
-    }
-    layers |= {"bn2": nn.BatchNorm2d(512), "flat": nn.Flatten(), "fc": nn.Linear(25088, 16)}
-    for name, layer in (layers | {"features": nn.BatchNorm1d(16)}).items():
-        net.add_module(name, layer)
-    for name, values in net.state_dict().items():
-        if values.ndim == 1 and name != "features.weight":
-            values.uniform_(*((0.5, 1.5) if "var" in name else (-0.5, 1)))
-    torch.save({f"module.{name}": values for name, values in net.state_dict().items()}, tmp_path / "backbone.pth")
-    expected = net.eval()(torch.tensor(pictures(2)).permute(0, 3, 1, 2) / 127.5 - 1).detach().numpy()
-    assert close(facemill.load(tmp_path / "backbone.pth", engine=engine).embedder(pictures(2)), expected)
-    if engine == "mxnet":  # where Horovod is loaded first
-        people, options = write_people(tmp_path / "people", ["a", "b"], 1), {"batch_size": 2, "max_update": 1}
-        train(people, tmp_path / "run", engine, 2, pretrained=tmp_path / "backbone.pth", **options)
-
-
-def test_a_torch_file_cannot_run_code(tmp_path):
-    class Payload:
-        def __reduce__(self):
-            return os.mkdir, (str(tmp_path / "ran"),)
-
-    torch.save({"weight": Payload()}, tmp_path / "model.pt")
-    with pytest.raises(FacemillError, match="could run code"):
-        facemill.load(tmp_path / "model.pt")
-    assert not (tmp_path / "ran").exists()
-
-
 def test_export(mx, trained, tmp_path):
     before = {path: path.read_bytes() for path in trained.glob("model*")}
     cli("export", model=trained, output=tmp_path / "m.onnx")
@@ -267,7 +275,8 @@ def test_export(mx, trained, tmp_path):
     with pytest.raises(FacemillError, match="--overwrite"):
         cli("export", model=trained, output=tmp_path / "m.onnx")
 
-    # Without the two names, a third party's model gets (x - 127.5) / 127.5; and its batch may be fixed.
+    # With no metadata or scaling, a third party's model gets (x - 127.5) / 127.5; and its batch may be fixed.
+    del proto.metadata_props[:]
     proto.graph.node[2].input[0] = "data"
     del proto.graph.node[:2]
     proto.graph.input[0].type.tensor_type.shape.dim[0].dim_value = 2

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import sys
 from collections import defaultdict
 
@@ -13,7 +12,8 @@ from support import ROOT, arrays, cli, flags, mpirun, run, train
 
 import facemill
 from facemill import FacemillError
-from facemill.datasets.align import TEMPLATE, Detector
+from facemill.datasets.align import TEMPLATE
+from facemill.datasets.detection import Detector
 from facemill.datasets.images import decode
 from facemill.datasets.pairs import read_pairs
 from facemill.datasets.sources import open_dataset
@@ -147,8 +147,13 @@ def test_ijb_matches_a_naive_implementation(data, published, detector, tmp_path)
     for person, folder in enumerate(people):
         for path, (half, media) in zip(sorted(folder.iterdir()) * 2, [(0, 1), (1, 1), (0, 2), (0, 1)], strict=False):
             name, template, score = f"{len(faces) + 1}.jpg", 100 * person + 7 * half, round(random.uniform(0.3, 1), 3)
-            image = decode(shutil.copy(path, tmp_path / "loose_crop" / name).read_bytes())
-            points = find.landmarks(image).round(3)
+            loose = cv2.imread(str(path))
+            if person % 2:  # a large, grainy face: smoothing it before the warp would change the scores
+                loose = cv2.resize(loose, (1000, 1000))
+                loose = (loose + random.normal(0, 25, loose.shape)).clip(0, 255).astype(np.uint8)
+            cv2.imwrite(str(tmp_path / "loose_crop" / name), loose)
+            image = decode((tmp_path / "loose_crop" / name).read_bytes())
+            points = find.find(image).face.landmarks.round(3)
             faces.append(f"{name} {' '.join(map(str, points.ravel()))} {score}")
             members.append(f"{name} {template} {media}")
             system = [row for x, y in points for row in ([x, -y, 1, 0], [y, x, 0, 1])]
@@ -181,3 +186,19 @@ def test_a_box_in_a_list_chooses_the_face(data, published, detector, tmp_path):
         model.embed(open_dataset(tmp_path / "out").read(0)) @ model.embed(photos[-1], align=True, detector=detector)
         > 0.8
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("inputs/y1-int8.onnx", {}),
+        ("models/w600k_mbf_int8.onnx", {}),
+        (
+            "models/foamliu_mobilefacenet.onnx",
+            {"input_mean": "123.675,116.28,103.53", "input_std": "58.395,57.12,57.375"},
+        ),
+    ],
+)
+def test_onnx_files_of_other_programs(data, tmp_path, name, options):
+    _, found = figures("verify", tmp_path, model=data / name, data_dir=data / "inputs", target="pairs-plain", **options)
+    assert found["pairs-plain"]["accuracy_flip"] >= 0.9

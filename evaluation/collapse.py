@@ -1,0 +1,61 @@
+"""Refusing a model that gives all faces the same embedding.
+
+A network that has trained for a few steps can look the same: its BatchNorm statistics still lag, so little of the
+picture reaches the output. But its embeddings are also far shorter than a final BatchNorm will make them, where those
+of a run that blew up are long.
+"""
+
+import logging
+
+import numpy as np
+
+from facemill.datasets.images import Size, fit
+from facemill.datasets.synthetic import draw_face
+from facemill.engines.base import Embedder
+from facemill.errors import FacemillError
+from facemill.networks.pixels import FLAGS, Convention
+from facemill.terminal import printable
+
+log = logging.getLogger(__name__)
+PROBES = 4
+# Of the spread: how far a unit embedding lies from the mean of them all, at most. Working models have 0.3 to 1.
+IDENTICAL = 3e-7  # float32's rounding
+COLLAPSED = 0.02  # every cosine is above 0.999
+NARROW = 0.05  # no pair is as far apart as verification's first threshold
+YOUNG_COMPONENT = 0.5  # the root mean square of an embedding's numbers, which a final BatchNorm brings to 1
+
+
+class Collapsed(FacemillError):
+    pass
+
+
+def probe_faces(size: Size) -> np.ndarray:
+    """Drawn faces of different people."""
+    return np.stack([fit(draw_face(person, 0), size, resize=True) for person in range(PROBES)])
+
+
+def check_distinguishes(embed: Embedder, size: Size, name: str, convention: Convention) -> np.ndarray:
+    """The raw embeddings of `probe_faces`. Raises Collapsed unless the model tells them apart."""
+    try:  # one at a time: an engine would pad later single images to the size of this batch
+        raw = np.concatenate([embed(face[None]) for face in probe_faces(size)])
+    except RuntimeError as error:  # both engines' errors
+        raise FacemillError(f"{name} cannot be run: {str(error).strip().splitlines()[-1][:300]}") from None
+    if not np.isfinite(raw).all():
+        raise Collapsed(f"{name} gives embeddings that are not finite, so it is of no use.")
+    lengths = np.linalg.norm(raw.astype(np.float64), axis=1, keepdims=True)
+    directions = raw / np.where(lengths > 0, lengths, 1)
+    spread = np.linalg.norm(directions - directions.mean(0), axis=1).max()
+    normalised = np.allclose(lengths, 1, atol=1e-3)
+    young = lengths.max() < YOUNG_COMPONENT * np.sqrt(raw.shape[1]) and not normalised
+    if spread < (IDENTICAL if young else COLLAPSED):
+        cause = "Its training has collapsed, most often from too high a learning rate"
+        if not (convention.scales_itself and convention.is_raw):
+            cause += f", or its input is not {convention.described}: see {FLAGS}"
+        raise Collapsed(f"{name} gives all faces the same embedding, so it can tell no one apart. {cause}.")
+    if spread < NARROW:
+        log.warning(
+            "%s gives nearly the same embedding to all faces, as a network does after only a few steps of training, "
+            "so expect scores at chance",
+            printable(name),
+        )
+    return raw
