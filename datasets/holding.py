@@ -10,10 +10,9 @@ import numpy as np
 from facemill.datasets.cropping import Crop, Cropping
 from facemill.datasets.earlier import Holdout, Recognised
 from facemill.datasets.holdout import HELD_OUT, HOLDOUT, ImagePair, choose_pairs, join_folds
-from facemill.datasets.images import BadImage
 from facemill.datasets.names import Listed, write_people
 from facemill.datasets.pairs import FOLDS, write_pairs
-from facemill.datasets.people import Person, checksum
+from facemill.datasets.people import Person, Picture
 from facemill.errors import FacemillError, some
 
 HOLDOUT_PAIRS = 6000
@@ -26,13 +25,14 @@ class Held:
 
     people: set[Person] = field(default_factory=set)  # of the sources
     checksums: set[str] = field(default_factory=set)  # of the holdout's pictures
+    pictures: set[Picture] = field(default_factory=set)  # of the sources, that were found in a kept holdout
     size: int = 0  # people in the holdout, whether or not the sources still have them
     pairs: int = 0
     remarks: list[str] = field(default_factory=list)
 
 
 def _keep(holdouts: Sequence[Holdout], known: Recognised, trust_names: bool, cropping: Cropping) -> Held:
-    held = Held()
+    held = Held(pictures=known.in_holdout)
     for holdout in holdouts:
         found, by_number = known.held_out(holdout, trust_names)
         held.people |= found
@@ -47,11 +47,8 @@ def _keep(holdouts: Sequence[Holdout], known: Recognised, trust_names: bool, cro
             )
     for person in sorted(held.people, key=lambda person: (person.source, person.name)):
         for picture in person.pictures():
-            try:
-                if checksum(cropping.reader.read(picture)) not in held.checksums:
-                    cropping.leave_out(picture, "its person is in the holdout, which stays as it is")
-            except BadImage as error:
-                cropping.leave_out(picture, str(error))
+            if picture not in held.pictures:
+                cropping.leave_out(picture, "its person is in the holdout, which stays as it is")
     return held
 
 
@@ -125,7 +122,7 @@ def hold_out(
     """Write the `kept` holdouts into `folder` as one, with more people if they have fewer than `wanted`."""
     rows = list(dict.fromkeys(row for holdout in kept for row in holdout.people))
     size = len(rows) + sum(holdout.size for holdout in kept if not holdout.people)
-    known = Recognised(people, cropping.reader, kept, trained if wanted > size else ())
+    known = Recognised(people, cropping, kept, trained)
     held = _keep(kept, known, trust_names, cropping)
     held.size = size
     parts = [holdout.pairs for holdout in kept]

@@ -52,7 +52,8 @@ def read_people(path: Path) -> dict[int, Listed]:
     if not _is_people_table(path):
         return {}
     titles, *rows = files.read_table(path)
-    if tuple(title.strip().lower() for title in titles[:5]) not in (COLUMNS[:4], COLUMNS[:5]):
+    named = tuple(title.strip().lower() for title in titles[:5])
+    if named not in (COLUMNS[:4], COLUMNS[:5]) or "\r" in "".join(titles):
         raise FacemillError(
             f"{path} is not as pack wrote it: its first row must be {', '.join(COLUMNS)}, with tabs between them"
         )

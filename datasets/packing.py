@@ -83,7 +83,7 @@ def _hold_out(
             raise FacemillError(f"--keep-holdout {other}: there is no {HOLDOUT} in it")
     inherited = [folder, *(source.path.parent for source in sources if source.path.name == RECORDS)]
     kept = read_holdouts(how.keep_holdout if how.drop_holdout else [*inherited, *how.keep_holdout])
-    tables = [each / LABELS for each in (*inherited, *how.keep_holdout)] if how.holdout else []
+    tables = [each / LABELS for each in (*inherited, *how.keep_holdout)] if how.holdout or kept else []
     return hold_out(
         people,
         how.holdout,
@@ -105,7 +105,7 @@ def _write_training_set(people: Sequence[Person], held: Held, building: Path, cr
     def images() -> Iterator[tuple[bytes, int]]:
         place = 0
         for crop in cropping.crops(people, "packing", None if held.checksums else CHECKSUMS):
-            if crop.checksum in held.checksums:
+            if crop.checksum in held.checksums or crop.picture in held.pictures:
                 cropping.leave_out(crop.picture, "a copy of a picture in the holdout, where it is another person's")
                 continue
             if crop.checksum and len(checksums[crop.person]) < CHECKSUMS:

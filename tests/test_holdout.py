@@ -11,7 +11,7 @@ from support import cli, write_people
 from facemill import FacemillError
 from facemill.datasets.images import decode, encode
 from facemill.datasets.names import held_out_among, stable_names
-from facemill.datasets.pairs import read_pairs
+from facemill.datasets.pairs import read_pairs, write_pairs
 from facemill.datasets.sources import open_dataset
 from facemill.datasets.synthetic import draw_face
 
@@ -158,6 +158,16 @@ def test_a_holdout_of_bare_numbers_stays(tmp_path, change):
     assert images_in(tmp_path / "out") == {p.read_bytes() for each in trained for p in tmp_path.glob(f"{each}-*")}
 
 
+def test_somebody_with_one_picture_in_an_untabled_holdout_is_kept_out(people, tmp_path):
+    def picture(person, image):
+        return (people / f"p{person:02d}/{image}.jpg").read_bytes()
+
+    (tmp_path / "out").mkdir()
+    write_pairs(tmp_path / "out/holdout.bin", [picture(0, 0), picture(0, 1), picture(0, 0), picture(1, 0)], [1, 0])
+    cli("pack", people, output=tmp_path / "out", overwrite=True)
+    assert names(tmp_path / "out/labels.tsv") == set(NAMES[2:])
+
+
 def test_the_holdouts_of_two_packed_sources_are_joined(packed, tmp_path):
     others = write_people(tmp_path / "others", list("abcdefgh"), 4, first=20)
     cli("pack", others, output=tmp_path / "second", holdout=3)
@@ -196,3 +206,21 @@ def test_namesakes_are_never_drawn(people, tmp_path):
     others = write_people(tmp_path / "others", NAMES[:9], 4, first=20)
     cli("pack", people, others, output=tmp_path / "out", holdout=3, same_names="apart")
     assert names(tmp_path / "out/holdout.tsv") == set(NAMES[9:])
+
+
+def test_a_renumbered_list_keeps_the_aligned_holdout_of_the_first_release(data, tmp_path):
+    """Nothing ties its crops to the photos but their look, and they were cut by another detector."""
+    folders = [each for each in sorted((data / "lfw-raw/images").iterdir()) if len(list(each.iterdir())) > 1][:16]
+
+    def pack_list(images, order, **options):
+        photos = [(label, path) for label, folder in enumerate(order) for path in sorted(folder.iterdir())]
+        for _, path in photos:
+            shutil.copyfile(data / images / path.parent.name / path.name, tmp_path / path.name)
+        (tmp_path / "a.lst").write_text("".join(f"{path.name} {label}\n" for label, path in photos))
+        cli("pack", tmp_path / "a.lst", output=tmp_path / "out", overwrite=True, **options)
+
+    pack_list("lfw/images", folders, holdout=10)
+    as_the_first_release_wrote_it(tmp_path / "out")
+    trained = {int(label) for label in names(tmp_path / "out/labels.tsv")}
+    pack_list("lfw-raw/images", folders[::-1], align=True, detector=data / "models/face_detection_yunet_2026may.onnx")
+    assert {15 - int(label) for label in names(tmp_path / "out/labels.tsv")} == trained
