@@ -43,10 +43,16 @@ class Cropping:
     def _cut(self, picture: Picture, image: np.ndarray) -> tuple[np.ndarray, list[Note]]:
         """The crop, which is `image` itself if that is right already, and what there is to note about it."""
         source, number = picture
+        notes = []
         if self.cropper.align:
             aligned = source.aligned(number) and source not in self.not_aligned
-            return self.cropper(image, source.marks(number), aligned), []
-        crop, notes = self.cropper(image), []
+            found = self.cropper.crop(image, source.marks(number), aligned)
+            if found.contested:
+                notes.append(Note("had a second face nearly as dominant"))
+            if found.turned:
+                notes.append(Note("had to be turned upright", f"{found.turned} degrees anticlockwise"))
+            return found.pixels, notes
+        crop = self.cropper(image)
         stretch = (image.shape[0] / image.shape[1]) / (crop.shape[0] / crop.shape[1])
         if max(stretch, 1 / stretch) > MOST_STRETCH:
             notes.append(Note("changed shape under --resize", f"{image.shape[1]}x{image.shape[0]}"))

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from facemill import files
-from facemill.datasets.align import Cropper, Detector
+from facemill.datasets.align import Cropper
 from facemill.datasets.boxes import check_boxes
 from facemill.datasets.cropping import Cropping, Note
+from facemill.datasets.detection import Detector
 from facemill.datasets.earlier import read_holdouts
 from facemill.datasets.folders import FolderSet, SameNames
 from facemill.datasets.holding import Held, hold_out

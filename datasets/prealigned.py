@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from facemill.datasets.align import SIZE, TEMPLATE, Detector, similarity
+from facemill.datasets.align import SIZE, TEMPLATE, similarity
+from facemill.datasets.detection import Detector
 from facemill.datasets.images import BadImage, decode
 from facemill.datasets.sets import Dataset
 
@@ -43,7 +44,7 @@ def sample_crops(source: Dataset, detector: Detector) -> Sample | None:
             image = decode(source.read(index))
             if image.shape[:2] == SIZE:
                 crops += 1
-                shifts.append(_shift(detector.landmarks(image)))
+                shifts.append(_shift(detector.find(image).face.landmarks))
         except BadImage:
             continue
     judged = [shift for shift in shifts if shift is not None]

@@ -281,6 +281,21 @@ def test_pictures_that_resizing_distorts_are_noted(tmp_path):
     assert rows(tmp_path / "out/notes.tsv") == [[f"{people}/b/wide.jpg", "changed shape under --resize", "200x100"]]
 
 
+def test_turned_and_contested_photos_are_noted(data, tmp_path):
+    photos = sorted((data / "lfw-raw/images").glob("*/*.jpg"))
+    first, second = (decode(path.read_bytes()) for path in (photos[0], photos[-1]))
+    (folder := tmp_path / "people/a").mkdir(parents=True)
+    pictures = {"plain": first, "side": np.rot90(first, -1), "two": np.hstack([first, second])}
+    for name, image in pictures.items():
+        (folder / f"{name}.jpg").write_bytes(encode(image))
+    detector = data / "models/face_detection_yunet_2026may.onnx"
+    output = cli("pack", folder.parent, output=tmp_path / "out", align=True, detector=detector)
+    assert "1 had to be turned upright" in output and rows(tmp_path / "out/notes.tsv") == [
+        [f"{folder}/side.jpg", "had to be turned upright", "90 degrees anticlockwise"],
+        [f"{folder}/two.jpg", "had a second face nearly as dominant", ""],
+    ]
+
+
 def cosines(published, folder, photos, detector):
     """Of each crop in a packed set, to its photo aligned on its own."""
     packed, model = open_dataset(folder), facemill.load(published)
