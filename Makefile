@@ -19,7 +19,11 @@ export PATH := $(BIN):$(PATH)
 BUILD_HOROVOD = mkdir -p $(VENV)/shim && echo 'import numpy; numpy.bool = bool' > $(VENV)/shim/sitecustomize.py && \
 	env PYTHONPATH="$(abspath $(VENV))/shim" HOROVOD_WITH_MXNET=1 HOROVOD_WITH_MPI=1 HOROVOD_WITHOUT_GLOO=1 \
 	HOROVOD_WITHOUT_PYTORCH=1 HOROVOD_WITHOUT_TENSORFLOW=1 $(1) \
-	$(PIP) install --no-cache-dir --no-build-isolation $(HOROVOD)
+	$(PIP) install --no-cache-dir --no-build-isolation $(HOROVOD) && $(MEND_HOROVODRUN)
+
+# horovodrun imports MXNet too. Python runs this line at start-up, and it does nothing in any other program.
+MEND_HOROVODRUN = echo 'import sys; any(word.endswith("horovodrun") for word in sys.orig_argv[:2]) and \
+	vars(__import__("numpy")).setdefault("bool", bool)' > "$(SITE)/horovodrun-numpy.pth"
 
 .PHONY: demo test lint install install-gpu
 
@@ -41,7 +45,7 @@ $(VENV)/pyvenv.cfg:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Facemill needs Python 3.11 or later: make PYTHON=...")'
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.installed: requirements.txt pyproject.toml | $(VENV)/pyvenv.cfg
+$(VENV)/.installed: requirements.txt pyproject.toml Makefile | $(VENV)/pyvenv.cfg
 	@if [ -e $(VENV)/.gpu ]; then \
 		$(PIP) install -e . -c requirements.txt; \
 	elif "$(BIN)/python" -c '$(SUITS_MXNET)'; then \

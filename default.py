@@ -6,16 +6,18 @@ the log says what they chose. Step counts and rates that you give are taken as t
 """
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 
 @dataclass(frozen=True)
 class Preset:
-    """A well-known dataset and its published schedule, which holds at the global batch `batch`."""
+    """A well-known dataset and its published run, whose schedule holds at the global batch `batch`."""
 
     classes: int
     images: int  # 0 for random data, which is for speed tests
     batch: int
+    batch_size: int = 64  # on each GPU
     steps: int = 0  # with a tenfold drop of the rate at each of `drops`...
     drops: tuple[int, ...] = ()
     epochs: int = 0  # ...or this many epochs with linear decay and clipping
@@ -23,29 +25,39 @@ class Preset:
     loss: str = "arcface"
     sample_ratio: float = 1.0
     folder: str = ""  # what the download is called, if not by the preset's name
+    convolution_deviation: float = 0.1  # of an IResNet's first weights
+    linear_deviation: float = 0.1
 
 
 _GLINT_SETS = ("agedb_30", "calfw", "cfp_ff", "cfp_fp", "cplfw", "lfw", "vgg2_fp")
 _EMORE_SETS = ("agedb_30", "cfp_fp", "lfw")
+_short = partial(Preset, batch=512, steps=32_000, drops=(20_000, 28_000))
+_glint = partial(Preset, 360_232, 17_091_657, loss="cosface", folder="glint360k")
+_arcface_torch = partial(Preset, batch=1024, batch_size=128, epochs=20, linear_deviation=(3 * 512 * 7 * 7) ** -0.5)
 DATASETS = {
-    "webface": Preset(10_572, 490_623, 512, 32_000, (20_000, 28_000), folder="faces_webface_112x112"),
-    "emore": Preset(85_742, 5_822_653, 512, 180_000, (100_000, 160_000), val_targets=_EMORE_SETS, folder="faces_emore"),
-    "glint360k_8GPU": Preset(
-        360_232, 17_091_657, 512, 600_000, (200_000, 400_000, 500_000, 550_000), val_targets=_GLINT_SETS,
-        folder="glint360k",
+    "webface": _short(10_572, 490_623, folder="faces_webface_112x112"),
+    "emore": Preset(
+        85_742,
+        5_822_653,
+        batch=512,
+        steps=180_000,
+        drops=(100_000, 160_000),
+        val_targets=_EMORE_SETS,
+        folder="faces_emore",
     ),
-    "glint360k_16GPU": Preset(
-        360_232, 17_091_657, 1024, 400_000, (200_000, 280_000, 360_000), val_targets=_EMORE_SETS, folder="glint360k"
+    "glint360k_8GPU": _glint(
+        batch=512, steps=600_000, drops=(200_000, 400_000, 500_000, 550_000), val_targets=_GLINT_SETS
     ),
-    "ms1mv3": Preset(93_431, 5_179_510, 1024, epochs=20, folder="ms1m-retinaface-t1"),
-    "webface4m": Preset(205_990, 4_235_242, 1024, epochs=20, loss="cosface"),
-    "webface12m": Preset(617_970, 12_720_066, 1024, epochs=20, loss="cosface"),
-    "webface42m": Preset(2_059_906, 42_474_557, 1024, epochs=20, loss="cosface", sample_ratio=0.2),
-    **{
-        f"{size}w": Preset(size * 10_000, 0, 512, 32_000, (20_000, 28_000), val_targets=())
-        for size in (100, 1000, 2000, 3000, 10000)
-    },
-}  # fmt: skip
+    "glint360k_16GPU": _glint(batch=1024, steps=400_000, drops=(200_000, 280_000, 360_000), val_targets=_EMORE_SETS),
+    "ms1mv3": _arcface_torch(93_431, 5_179_510, folder="ms1m-retinaface-t1"),
+    "webface4m": _arcface_torch(205_990, 4_235_242, loss="cosface"),
+    "webface12m": _arcface_torch(617_970, 12_720_066, loss="cosface"),
+    "webface42m": _arcface_torch(2_059_906, 42_474_557, loss="cosface", sample_ratio=0.2),
+    **{f"{size}w": _short(size * 10_000, 0, val_targets=()) for size in (100, 1000, 2000, 3000, 10000)},
+}
+
+# A run keeps the defaults that it began with. In edition 1, Glint360K had arcface and no preset set the batch.
+DEFAULTS_EDITION = 2
 
 # `--dataset demo`, the default, draws its own faces and changes these defaults.
 DEMO = {"network": "tiny", "batch_size": 32, "epochs": 6, "verify_start": 0, "log_every": 50}
@@ -120,8 +132,8 @@ class Settings:
     centres: str = setting("auto", "Where class centres live on a GPU machine.", choices=("auto", "device", "host"))
 
     # Optimiser and schedule
-    batch_size: int = setting(64, "Images for each rank in each pass.", least=1)
-    accumulate: int = setting(1, "Passes whose gradients add up to one step.", least=1)
+    batch_size: int = setting(64, "Images for each rank in each pass; a preset has its own.", least=1)
+    accumulate: int = setting(1, "Passes whose gradients add up to one step; a preset has its own.", least=1)
     epochs: float | None = setting(None, "Length of the run in epochs; else the preset's, or 20.", above=0)
     max_update: int | None = setting(None, "Length of the run in steps, in place of epochs.", least=1)
     backbone_lr: float | None = setting(None, "Peak learning rate; else 0.1, adjusted to the batch.", least=0)
@@ -147,7 +159,9 @@ class Settings:
     )
     best_target: str | None = setting(None, "The set that decides the best model; else the mean of all.")
     verify_every: int | None = setting(None, "Steps between verifications; else 2000, or less in a short run.", least=1)
-    verify_start: int = setting(1, "No verification before this step. 0 also scores the starting model.", least=0)
+    verify_start: int = setting(
+        1, "No verification before this step. 0 also scores the starting model, as fine-tuning always does.", least=0
+    )
 
     # The run folder
     models_root: str | None = setting(None, "The run folder; else runs/DATASET-NETWORK-LOSS.")
@@ -161,3 +175,6 @@ class Settings:
     # Faults
     max_skipped: int = setting(5, "Non-finite steps in a row that stop the run.", least=1)
     stall_timeout: float = setting(900.0, "Seconds without progress after which the job ends.", above=0)
+
+    # Not a setting: the values that the user gave, as flags or in the file.
+    typed: dict[str, Any] = field(default_factory=dict, compare=False)

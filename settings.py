@@ -11,11 +11,11 @@ import typing
 from pathlib import Path
 from typing import Any
 
-from facemill.default import DATASETS, DEMO, LOSSES, NETWORKS, Settings
+from facemill.default import DATASETS, DEFAULTS_EDITION, DEMO, LOSSES, NETWORKS, Preset, Settings
 from facemill.errors import FacemillError, unknown
 from facemill.files import read_text
 
-FIELDS = {field.name: field for field in dataclasses.fields(Settings)}
+FIELDS = {field.name: field for field in dataclasses.fields(Settings) if "help" in field.metadata}
 RENAMED = {"frequent": "log_every", "verbose": "verify_every", "lr": "backbone_lr", "sample_rate": "sample_ratio"}
 PATHS = ("dataset", "data_dir", "pretrained", "pretrained_centres", "models_root")
 LIMITS = {"least": (operator.ge, "at least"), "above": (operator.gt, "above"), "most": (operator.le, "at most")}
@@ -35,7 +35,7 @@ def _one(value: Any, wanted: type, limits: Any) -> Any:
     if wanted in (int, float):
         try:
             number = math.nan if isinstance(value, bool) else float(value)
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, OverflowError):
             number = math.nan
         if not math.isfinite(number) or (wanted is int and not number.is_integer()):
             raise ValueError(f"must be a {'whole ' if wanted is int else ''}number, not {value!r}")
@@ -68,6 +68,8 @@ def read_config(path: Path) -> dict[str, Any]:
     except tomllib.TOMLDecodeError as error:
         hint = " Write paths with / or in 'single quotes'." if re.search("escape|hex", str(error), re.I) else ""
         raise FacemillError(f"{path} is not valid TOML: {error}.{hint}") from None
+    except (RecursionError, ValueError):
+        raise FacemillError(f"{path} is no config file: it has too deep a nesting or too long a number") from None
     values = {}
     for key, value in document.items():
         name = key.lower().replace("-", "_")
@@ -130,8 +132,21 @@ def resolve(flags: dict[str, Any], config: Path | None = None) -> Settings:
     if dataset == "demo":
         values = _later_wins(DEMO | ({"network": None} if values.get("pretrained") else {}), values)
     _check(values)
+    return complete({name: value for name, value in values.items() if value is not None})
+
+
+def _published_batch(preset: Preset, ranks: int) -> dict[str, int]:
+    """As near to the preset's global batch as `ranks` come, with BatchNorm on as many images as in its run."""
+    batch_size = min(preset.batch_size, max(Settings.batch_size, preset.batch // ranks))
+    return {"batch_size": batch_size, "accumulate": max(1, round(preset.batch / (batch_size * ranks)))}
+
+
+def complete(values: dict[str, Any], ranks: int = 1, edition: int = DEFAULTS_EDITION) -> Settings:
+    """The user's values, with what the presets imply for a job of `ranks` under that edition of the defaults."""
+    dataset = values.get("dataset", Settings.dataset)
     preset = DATASETS.get(dataset)
-    loss = values.get("loss") or (preset.loss if preset else "arcface")
+    had_arcface = edition == 1 and dataset.startswith("glint360k")
+    loss = values.get("loss") or (preset.loss if preset and not had_arcface else "arcface")
     network = values.get("network") or (None if values.get("pretrained") else "r50")
     implied: dict[str, Any] = {
         "loss": loss,
@@ -140,7 +155,16 @@ def resolve(flags: dict[str, Any], config: Path | None = None) -> Settings:
         "embedding_size": None if values.get("pretrained") else NETWORKS[str(network)],
         "sample_ratio": preset.sample_ratio if preset else 1.0,
     }
+    fine_tuning = "pretrained" in values and "start_step" not in values
+    if preset and preset.images and edition > 1 and not (fine_tuning or values.keys() & {"batch_size", "accumulate"}):
+        implied |= _published_batch(preset, ranks)
     path = Path(os.path.abspath(dataset))
     name = dataset if preset else path.parent.name if path.stem == "train" else path.stem
     implied["models_root"] = f"runs/{name}-{network or 'pretrained'}-{loss}"
-    return Settings(**implied | {name: value for name, value in values.items() if value is not None})
+    return Settings(**implied | values, typed=values)
+
+
+def as_data(settings: Settings) -> dict[str, Any]:
+    """Every setting, as JSON holds it."""
+    values = {name: getattr(settings, name) for name in FIELDS}
+    return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}

@@ -11,19 +11,20 @@ from facemill.callbacks.dashboard import Dashboard
 from facemill.callbacks.guard import Guarded, import_callback
 from facemill.callbacks.statistics import Statistics
 from facemill.callbacks.verification import Verification
-from facemill.callbacks.writers import EpochRows, JsonLines, LogLines
+from facemill.callbacks.writers import ConfigRecord, EpochRows, JsonLines, LogLines
 from facemill.commands.common import FILE, run_command, setting_options
 from facemill.settings import resolve
-from facemill.training.loop import Callback, fit
+from facemill.training.loop import fit
+from facemill.training.run import Callback
 from facemill.training.setup import open_run
 
 
 def callbacks(own: list[Callback], rank: int) -> list[Callback]:
     """In the order that they run after each step."""
-    writers = [JsonLines(), EpochRows(), Dashboard()] if rank == 0 else []
+    writers = [ConfigRecord(), JsonLines(), EpochRows(), Dashboard()] if rank == 0 else []
     return [
-        Statistics(),  # first, so that everything after it sees the step's figures
-        LogLines(),  # before verification, which takes a while
+        Guarded(Statistics()),  # first, so that everything after it sees the step's figures
+        Guarded(LogLines()),  # before verification, which takes a while
         Verification(),
         *map(Guarded, own),  # they see all the figures, and what they put is written too
         *map(Guarded, writers),
@@ -33,6 +34,7 @@ def callbacks(own: list[Callback], rank: int) -> list[Callback]:
 
 @click.command("train")
 @click.option("--config", type=FILE, help="A TOML file of settings. Flags win over it.")
+@click.option("--local-rank", "--local_rank", hidden=True, expose_value=False)  # torch.distributed.launch adds it
 @setting_options
 def command(config: Path | None, **flags: Any) -> None:
     """Train a face-recognition model, or resume the run in --models-root. With no arguments, run the demo."""

@@ -14,8 +14,8 @@ from facemill import files
 from facemill.errors import FacemillError
 from facemill.networks.checkpoint import save_model
 from facemill.training import store
-from facemill.training.loop import Callback, Run
-from facemill.training.setup import identity
+from facemill.training.run import Callback, Run
+from facemill.training.scoreboard import Scoreboard
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ def _saving(run: Run, building: list[Path]) -> Iterator[None]:
 
 
 class Checkpoints(Callback):
-    """Saves on schedule, on a timer, at one of the best scores, on a stop and at the end.
+    """Saves on schedule, on a timer, at one of the best scores, on a stop or a failure, and at the end.
 
     Training waits only while the class centres stream to rank 0. The rest is written by a thread.
     """
@@ -45,32 +45,37 @@ class Checkpoints(Callback):
         self.saved_at, self.owed = time.monotonic(), False
         self.writer = run.closing.enter_context(ThreadPoolExecutor(1, "checkpoints"))
         self.writing: Future[None] | None = None
-        ranking = self.store.rankings().get(tuple(run.deciding), []) if run.world.rank == 0 else []
-        self.scores: list[float] = run.world.gather_data([score for score, _ in ranking])[0]
-        if run.resumed and run.world.rank == 0:  # a job may have died between a checkpoint and its models
-            self._publish(run, store.read_snapshot(self.store.steps()[-1], centres=False), best=False)
-            if ranking and run.best and ranking[0][0] == run.best[0]:
-                try:
-                    save_model(run.folder / "model_best", store.read_snapshot(ranking[0][1], centres=False).model)
-                except store.Damaged as error:
-                    log.warning("The best checkpoint is damaged (%s), so model_best stays as it is", error)
+        if run.resumed and run.world.rank == 0:
+            self._publish_again(run)
+
+    def _publish_again(self, run: Run) -> None:
+        """A job may have died between a checkpoint and its models, and other sets may have chosen another best."""
+        self._publish(run, store.read_snapshot(self.store.path(run.step), centres=False), best=False)
+        best = run.scoreboard.published
+        if best and self.store.path(best.step).exists():
+            try:
+                snapshot = store.read_snapshot(self.store.path(best.step), centres=False)
+                save_model(run.folder / "model_best", snapshot.model)
+            except store.Damaged as error:
+                log.warning("The best checkpoint is damaged (%s), so model_best stays as it is", error)
 
     def after_step(self, run: Run) -> None:
         if self.writing and self.writing.done():
             self.writing.result()
-        ranked = run.score is not None and sum(each > run.score for each in self.scores) < run.settings.keep_best
-        ranked |= run.best is not None and run.best[1] == run.step
+        ranked = run.step in run.scoreboard.ranked_steps
         self.owed |= run.every(run.settings.save_every) or run.saving or ranked or run.stopping is not None
         if self.owed:
-            run.settle()
-            if not run.skipped_in_a_row:  # else the weights are suspect, and must not push out a good checkpoint
+            if run.worth_saving():
                 self._save(run)
-            elif run.finished or run.stopping:
-                run.failure = run.failure or FacemillError(
-                    f"step {run.step} was not finite, so its weights were not saved over the last good checkpoint"
-                )
+            elif run.finished or (run.stopping and run.health.in_doubt):
+                run.fail(run.health.diagnosis(run.step, run.recipe.backbone_lr))
         if run.world.rank == 0 and time.monotonic() - self.saved_at >= 60 * run.settings.save_minutes:
-            run.save_requested = True
+            run.request_save()
+
+    def halted(self, run: Run) -> None:
+        run.settle()
+        if run.health.counted and run.saved_step != run.step and run.worth_saving():
+            self._save(run)
 
     def finish(self, run: Run) -> None:
         self._wait(run)
@@ -96,24 +101,22 @@ class Checkpoints(Callback):
             store.save_centres(
                 next(iter(building), None), run.trainer.head.centres, len(run.dataset.classes), run.world
             )
-        best = run.best is not None and run.best[1] == run.step
-        if run.score is not None:
-            self.scores = sorted([*self.scores, run.score])[-run.settings.keep_best :]
-        self.saved_at, self.owed = time.monotonic(), False
+        self.saved_at, self.owed, run.saved_step = time.monotonic(), False, run.step
         if building:
-            state = copy.deepcopy(run.state()) | {"identity": identity(run.settings, run.dataset)}
-            snapshot = store.Snapshot(model, statistics, run.trainer.backbone.velocity(), state)
-            self.writing = self.writer.submit(self._write, run, building, snapshot, best)
+            snapshot = store.Snapshot(model, statistics, run.trainer.backbone.velocity(), copy.deepcopy(run.state()))
+            self.writing = self.writer.submit(self._write, run, building, snapshot, copy.deepcopy(run.scoreboard))
 
-    def _write(self, run: Run, building: list[Path], snapshot: store.Snapshot, best: bool) -> None:
+    def _write(self, run: Run, building: list[Path], snapshot: store.Snapshot, board: Scoreboard) -> None:
         with _saving(run, building):
             self.store.complete(building[0], snapshot, run.dataset.classes)
-            self._publish(run, snapshot, best)
-            self.store.prune(run.settings.keep_last, run.settings.keep_best)
+            is_best = board.published is not None and board.published.step == snapshot.state["step"]
+            self._publish(run, snapshot, is_best)
+            self.store.prune(run.settings.keep_last, board.ranked_steps)
         log.info("Saved the checkpoint of step %d", snapshot.state["step"])
 
     @staticmethod
     def _publish(run: Run, snapshot: store.Snapshot, best: bool) -> None:
         save_model(run.folder / "model", snapshot.model_of(0))
-        for name in ("model_average", "model_best")[: 1 + best]:
-            save_model(run.folder / name, snapshot.model)
+        save_model(run.folder / "model_average", snapshot.model)
+        if best:
+            save_model(run.folder / "model_best", snapshot.model)

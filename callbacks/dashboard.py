@@ -6,8 +6,10 @@ import time
 from pathlib import Path
 from typing import Any
 
+from google.protobuf.message import DecodeError
+
 from facemill.imports import hiding
-from facemill.training.loop import Callback, Run
+from facemill.training.run import Callback, Run
 
 with hiding("torch"):  # tensorboardX would load it into an MXNet job, and before the threads are set
     from tensorboardX.proto.event_pb2 import Event, SessionLog
@@ -28,7 +30,7 @@ def _layout(sets: list[str]) -> dict[str, dict[str, Any]]:
     return {
         **({"Verification": verification} if sets else {}),
         "Training": {
-            "Loss": chart("loss"),
+            "Loss": chart("loss", "loss_without_margin"),
             "Accuracy": chart("accuracy"),
             "Learning rate": chart("lr"),
             "Gradient norm": chart("gradient_norm"),
@@ -47,7 +49,10 @@ def _rewind(path: Path, step: int) -> None:
     data, end = path.read_bytes(), 0
     while end + 12 <= len(data):
         after = end + 16 + struct.unpack_from("<Q", data, end)[0]
-        if not end + 16 < after <= len(data) or Event.FromString(data[end + 12 : after - 4]).step > (step or -1):
+        try:
+            if not end + 16 < after <= len(data) or Event.FromString(data[end + 12 : after - 4]).step > (step or -1):
+                break
+        except DecodeError:
             break
         end = after
     with path.open("r+b") as file:

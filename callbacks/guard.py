@@ -9,7 +9,7 @@ import sys
 from typing import Any
 
 from facemill.errors import FacemillError
-from facemill.training.loop import Callback, Run
+from facemill.training.run import Callback, Run
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +37,10 @@ class Guarded(Callback):
     def name(self) -> str:
         return self.inner.name
 
+    @property
+    def has_state(self) -> bool:
+        return self.inner.has_state
+
     def start(self, run: Run) -> None:
         self.inner.start(run)
 
@@ -45,14 +49,22 @@ class Guarded(Callback):
             return
         try:
             getattr(self.inner, event)(run)
-        except Exception as error:
-            log.error("The callback %s failed at step %d", self.name, run.step, exc_info=not isinstance(error, OSError))
+        except (Exception, SystemExit) as error:
+            log.error(
+                "The callback %s failed at step %d",
+                self.name,
+                run.step,
+                exc_info=not isinstance(error, OSError),
+                extra={"everywhere": True},
+            )
             self.failed = True
-            run.failure = FacemillError(f"the callback {self.name} failed: {error!r}. The run is saved.")
-            run.stop(f"an error in the callback {self.name}")
+            run.fail(f"the callback {self.name} failed: {error!r}")
 
     def after_step(self, run: Run) -> None:
         self._call("after_step", run)
+
+    def halted(self, run: Run) -> None:
+        self._call("halted", run)
 
     def finish(self, run: Run) -> None:
         self._call("finish", run)

@@ -2,11 +2,13 @@
 
 import resource
 
-from facemill.training.loop import Callback, Run
+from facemill.training.run import Callback, Run
+
+JUDGE_EVERY = 500  # steps between looks at whether the run is learning
 
 
 class Statistics(Callback):
-    """Puts the step's figures into the metric store, every `log_every` steps."""
+    """Puts the step's figures into the metric store, every `log_every` steps, and says if the run is not learning."""
 
     def start(self, run: Run) -> None:
         self._mark(run)
@@ -15,8 +17,15 @@ class Statistics(Callback):
         self.seen, self.busy, self.waited = run.seen, run.busy, run.loader.waited
 
     def after_step(self, run: Run) -> None:
-        if not run.every(run.settings.log_every):
-            return
+        if run.every(run.settings.log_every):
+            self._put(run)
+        if run.finished or (run.every(JUDGE_EVERY) and run.epoch >= 2):  # before that, many classes are still unmet
+            run.settle()
+            classes = len(run.dataset.classes)
+            sampled = max(classes * run.trainer.sampler.ratio, min(classes, run.recipe.batch))
+            run.health.warn_if_not_learning(run.step, sampled)
+
+    def _put(self, run: Run) -> None:
         seconds = run.busy - self.busy
         speed = (run.seen - self.seen) / seconds
         host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

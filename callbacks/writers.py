@@ -8,7 +8,8 @@ from datetime import timedelta
 from pathlib import Path
 
 from facemill.terminal import progress
-from facemill.training.loop import Callback, Run
+from facemill.training.record import write_config
+from facemill.training.run import Callback, Run
 from facemill.training.text_log import log_lines, rewind
 
 log = logging.getLogger(__name__)
@@ -27,14 +28,14 @@ class LogLines(Callback):
 
     def after_step(self, run: Run) -> None:
         self.bar.update()
-        row = {"loss": math.nan, "accuracy": math.nan, "gradient_norm": math.nan} | run.metrics.row
+        row = dict.fromkeys(("loss", "loss_without_margin", "accuracy", "gradient_norm"), math.nan) | run.metrics.row
         if "speed" in row:
             log.info(
                 "Iter:%d Rank:%.2f it/sec Total:%.2f it/sec [%d][loss]:%.2f acc:%.3f lr:%.3g grad:%.3g eta:%s "
-                "mem:%.1fGB queue:%d wait:%.0f%%",
+                "mem:%.1fGB queue:%d wait:%.0f%% no-margin:%.2f",
                 run.step, row["speed_per_rank"], row["speed"], run.epoch, row["loss"], row["accuracy"], row["lr"],
                 row["gradient_norm"], timedelta(seconds=round(row["eta_seconds"])), row["peak_memory_gb"],
-                row["loader_queue"], 100 * row["data_wait_share"],
+                row["loader_queue"], 100 * row["data_wait_share"], row["loss_without_margin"],
             )  # fmt: skip
             self.bar.set_postfix(loss=f"{row['loss']:.2f}", refresh=False)
 
@@ -52,8 +53,8 @@ class JsonLines(Callback):
     @staticmethod
     def _step(line: str) -> float:
         try:
-            return json.loads(line)["step"]
-        except (ValueError, KeyError, TypeError):
+            return float(json.loads(line)["step"])
+        except (ValueError, OverflowError, KeyError, TypeError, RecursionError):
             return math.inf  # what a crash left of a line
 
     def after_step(self, run: Run) -> None:
@@ -61,6 +62,14 @@ class JsonLines(Callback):
             figures = {name: value if math.isfinite(value) else None for name, value in run.metrics.row.items()}
             place = {"step": run.step, "epoch": run.epoch, "images": run.seen, "time": round(time.time(), 3)}
             _append(self.path, json.dumps(place | {"loss": run.metrics.medians().get("loss")} | figures) + "\n")
+
+
+class ConfigRecord(Callback):
+    """Brings config.json up to date once a resumed run has taken a step with this job's settings."""
+
+    def after_step(self, run: Run) -> None:
+        if run.resumed and run.step == run.resumed["step"] + 1:
+            write_config(run)
 
 
 class EpochRows(Callback):

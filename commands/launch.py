@@ -6,20 +6,46 @@ import signal
 import subprocess
 import sys
 import time
-from typing import Any
+from contextlib import suppress
+from types import FrameType
 
 import click
+import psutil
 
+from facemill.engines.launch import is_rank
 from facemill.errors import FacemillError
+from facemill.training.stopping import INSISTING_AFTER, stop_signals
+
+
+def _listeners(job: psutil.Process) -> list[psutil.Process]:
+    """Who must get SIGUSR1 for the ranks to hear of it. mpirun passes it on, but a shell or torchrun dies of it."""
+    if job.name() in ("mpirun", "prterun", "orterun") or is_rank(job):
+        return [job]
+    return [listener for child in job.children() for listener in _listeners(child)]
+
+
+def _ask_to_stop(job: subprocess.Popen[bytes]) -> None:
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(job.pid)
+        for listener in _listeners(process) or [process]:
+            listener.send_signal(signal.SIGUSR1)
+
+
+def _end(job: subprocess.Popen[bytes]) -> None:
+    """The launcher ends the ranks on other hosts. Those here would take its SIGTERM as one more request to save."""
+    with suppress(psutil.NoSuchProcess):
+        for rank in filter(is_rank, psutil.Process(job.pid).children(recursive=True)):
+            rank.kill()
+    job.terminate()
 
 
 @click.command("launch", context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})
 @click.argument("line", nargs=-1, required=True, type=click.UNPROCESSED)
 def command(line: tuple[str, ...]) -> int:
-    """Run an mpirun LINE so that Ctrl-C and SIGTERM save the run.
+    """Run an mpirun, horovodrun or torchrun LINE so that Ctrl-C, SIGTERM, SIGHUP and SIGUSR1 save the run.
 
-    Open MPI 5 kills its ranks 0.25 s after either signal, and has no setting for that. It does pass SIGUSR1 on,
-    so the first signal is sent as SIGUSR1. Another, 2 s later or more, ends the job at once.
+    After a signal of its own, Open MPI 5 kills its ranks in 0.25 s, and torchrun in 30 s. So the first signal goes
+    to the ranks as SIGUSR1, and they take the time that they need. Another, 2 s later or more, ends the job at once.
     """
     environment = os.environ | {"PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])}
     if not shutil.which(line[0], path=environment["PATH"]):
@@ -27,13 +53,14 @@ def command(line: tuple[str, ...]) -> int:
     job = subprocess.Popen(line, stdin=subprocess.DEVNULL, env=environment, process_group=0)
     asked: list[float] = []
 
-    def relay(number: int, _: Any) -> None:
-        asked.append(time.monotonic())  # one hang-up or time-out often arrives as two signals
-        insisting = number in (signal.SIGINT, signal.SIGTERM) and asked[-1] - asked[0] > 2
-        job.send_signal(signal.SIGTERM if insisting else signal.SIGUSR1)
+    def relay(number: int, _: FrameType | None) -> None:
+        asked.append(time.monotonic())
+        if number in (signal.SIGINT, signal.SIGTERM) and asked[-1] - asked[0] > INSISTING_AFTER:
+            _end(job)
+        else:
+            _ask_to_stop(job)
 
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as nohup asks
-            signal.signal(number, relay)
+    for number in stop_signals():
+        signal.signal(number, relay)
     status = job.wait()
     return status if status >= 0 else 128 - status

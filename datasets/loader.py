@@ -4,7 +4,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +14,7 @@ import numpy as np
 from facemill.datasets.augment import augment
 from facemill.datasets.images import BadImage, Size, decode, fit
 from facemill.datasets.sets import Dataset
+from facemill.datasets.spot_checks import Spot, missing_spots
 from facemill.errors import FacemillError
 
 SUBSTITUTE_TRIES = 100
@@ -30,10 +31,12 @@ class Stream:
     resize: bool = False
     mirror: float = 0.5
     chances: dict[str, float] = field(default_factory=dict)  # of the changes in `augment`
+    spots: list[Spot] = field(default_factory=list)  # images that were sound when the job began
 
     def __post_init__(self) -> None:
         self._epochs: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         self._lock = threading.Lock()
+        self._unusable: set[int] = set()
 
     def _epoch(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         """The order of an epoch's images, and which of them are mirrored."""
@@ -46,11 +49,49 @@ class Stream:
                 self._epochs[epoch] = order, random.random(len(order), np.float32) < self.mirror
             return self._epochs[epoch]
 
+    def _image(self, index: int) -> np.ndarray:
+        """The dataset's image as it is, at the stream's size. Raises BadImage."""
+        return fit(decode(self.dataset.read(index)), self.size, self.resize)
+
+    def image_if_usable(self, index: int) -> np.ndarray | None:
+        try:
+            return self._image(index)
+        except BadImage:
+            return None
+
+    def _check_dataset(self) -> None:
+        if missing := missing_spots(self.dataset, self.spots):
+            raise FacemillError(
+                f"{self.dataset.path} was moved, cut short or changed during the run: {len(missing)} of "
+                f"{len(self.spots)} images tried are gone or differ, such as {self.dataset.name(missing[0].place)}"
+            )
+
+    def _read(self, index: int) -> np.ndarray:
+        """An image counts as bad only if it fails again while the rest of the dataset is there."""
+        try:
+            return self._image(index)
+        except BadImage:
+            if index in self._unusable:
+                raise
+        self._check_dataset()
+        try:
+            return self._image(index)
+        except BadImage:
+            self._check_dataset()
+            self._unusable.add(index)
+            raise
+
+    def labels(self, start: int, count: int) -> np.ndarray:
+        """Those of the positions from `start` on, unless an image there turns out to be unusable."""
+        epochs, places = np.divmod(np.arange(start, start + count), len(self.dataset))
+        indexes = [self._epoch(epoch)[0][places[epochs == epoch]] for epoch in range(epochs[0], epochs[-1] + 1)]
+        return self.dataset.labels[np.concatenate(indexes)]
+
     def _decode(self, index: int, position: int, bad: dict[int, str]) -> tuple[int, np.ndarray]:
         """An image or, if it is unusable, another one with its own label, so that the batch stays full."""
         for attempt in range(SUBSTITUTE_TRIES):
             try:
-                return index, fit(decode(self.dataset.read(index)), self.size, self.resize)
+                return index, self._read(index)
             except BadImage as error:
                 bad[index] = str(error)
             random = np.random.default_rng([self.seed, _SUBSTITUTE, position, attempt])
@@ -99,8 +140,10 @@ class Loader:
         ranks: int = 1,
         workers: int = 1,
         stage: Callable[[np.ndarray], Any] = lambda images: images,
+        patience: float | None = None,
     ) -> None:
-        self._stream, self._stage, self._batch_size = stream, stage, batch_size
+        self.stream, self._stage, self._batch_size = stream, stage, batch_size
+        self._patience = patience  # the seconds that a batch may take
         self._offsets = [(each * ranks + rank) * batch_size for each in range(passes)]
         self._position, self._stride = position, passes * ranks * batch_size
         self._pool = ThreadPoolExecutor(workers, "loader")
@@ -116,8 +159,8 @@ class Loader:
     def _load(self, position: int) -> Batch:
         batch = Batch([], np.empty((len(self._offsets), self._batch_size), np.int32), {})
         for offset, labels in zip(self._offsets, batch.labels, strict=True):
-            images = np.empty((self._batch_size, *self._stream.size, 3), np.uint8)
-            self._stream.fill(position + offset, images, labels, batch.bad)
+            images = np.empty((self._batch_size, *self.stream.size, 3), np.uint8)
+            self.stream.fill(position + offset, images, labels, batch.bad)
             batch.images.append(self._stage(images))
         return batch
 
@@ -128,6 +171,8 @@ class Loader:
 
     def __next__(self) -> Batch:
         started = time.perf_counter()
+        if wait([self._queue[0]], self._patience).not_done:
+            raise FacemillError(f"reading {self.stream.dataset.path} has hung for {self._patience:g} s")
         batch = self._queue.popleft().result()
         self.waited += time.perf_counter() - started
         self._submit()

@@ -37,6 +37,7 @@ class Backbone(ABC):
         self.statistics = store.array(np.append(self.statistics_layout.flatten(model.weights), np.float32(0)))
         moving = {name for node in graph.nodes for name in node.trained + node.statistics}
         self.fixed = {name: model.weights[name] for name in names if name not in moving}
+        self._summed = 0  # buckets whose sum over the ranks has been started in this step
         self.random = any(node.op == "Dropout" for node in graph.nodes)
 
     def _layout(self, run: list[Block]) -> Layout:
@@ -52,6 +53,21 @@ class Backbone(ABC):
         """Add this pass to the step's gradient. The last pass also starts summing it across the ranks."""
 
     @abstractmethod
+    def _start_sum(self, index: int) -> None:
+        """Start summing a bucket's gradient over the ranks."""
+
+    def _sum_next_bucket(self) -> None:
+        """The buckets are summed from the last to the first, on every rank."""
+        self._summed += 1
+        self._start_sum(len(self.buckets) - self._summed)
+
+    def abstain(self) -> None:
+        """After an error: send NaN for the gradients that the other ranks still wait for, so that all skip the step."""
+        for bucket in reversed(self.buckets[: len(self.buckets) - self._summed]):
+            bucket.gradient[:] = np.nan
+            self._sum_next_bucket()
+
+    @abstractmethod
     def _settle_statistics(self, skip: Array) -> None:
         """Keep the step's BatchNorm statistics, or go back to those from before it."""
 
@@ -63,6 +79,7 @@ class Backbone(ABC):
         for bucket in self.buckets:
             self.store.sgd(bucket.weight, bucket.velocity, bucket.gradient, update)
         self._settle_statistics(update.skip)
+        self._summed = 0
 
     def _copy(self, layout: Layout, flat: Array) -> Weights:
         return {name: view.copy() for name, view in layout.views(self.store.numpy(flat)).items()}

@@ -14,6 +14,7 @@ VARIABLES = {
     "mpiexec": ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
     "srun": ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", ""),
 }
+RANK_MARKS = {"OMPI_COMM_WORLD_RANK", "TORCHELASTIC_RUN_ID"}  # only a launcher that outlives its ranks sets these
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,21 @@ class Launch:
         return cls()
 
 
+def is_rank(process: psutil.Process) -> bool:
+    """Whether mpirun or torchrun started this process, or one of its ancestors, as a rank."""
+    try:
+        return not RANK_MARKS.isdisjoint(process.environ())
+    except psutil.Error:
+        return False
+
+
+def launcher_process() -> psutil.Process | None:
+    """The mpirun or torchrun, or its agent on this host, that started this process. A script may stand between."""
+    if RANK_MARKS.isdisjoint(os.environ):
+        return None
+    return next((parent for parent in psutil.Process().parents() if not is_rank(parent)), None)
+
+
 def _limit(name: str) -> list[str]:
     """A limit that a container puts on this process, if there is one."""
     path = Path("/sys/fs/cgroup") / name
@@ -45,14 +61,28 @@ def host_memory(launch: Launch) -> int:
     return min([psutil.virtual_memory().total, *map(int, _limit("memory.max"))]) // launch.local_size
 
 
+def _threads_per_core() -> int:
+    return max(1, (psutil.cpu_count() or 1) // (psutil.cpu_count(logical=False) or psutil.cpu_count() or 1))
+
+
+def _launcher_cpus(launch: Launch) -> set[int]:
+    launcher = launcher_process()
+    return os.sched_getaffinity(launcher.pid if launcher else os.getppid() if launch.launcher else 0)
+
+
+def _unpin(launch: Launch) -> None:
+    """Open MPI pins each rank of a small job to one core, with its loader and NCCL threads, and idles the rest."""
+    mine, launchers = os.sched_getaffinity(0), _launcher_cpus(launch)
+    pinned = len(mine) <= _threads_per_core() and len(mine) * launch.local_size < len(launchers)
+    if launch.launcher == "mpirun" and pinned:
+        for thread in psutil.Process().threads():
+            os.sched_setaffinity(thread.id, launchers)
+
+
 def cores(launch: Launch) -> int:
     """This rank's share of the host's cores."""
     mine = os.sched_getaffinity(0)
-    per_core = max(1, (psutil.cpu_count() or 1) // (psutil.cpu_count(logical=False) or psutil.cpu_count() or 1))
-    launchers = os.sched_getaffinity(os.getppid()) if launch.launcher else mine
-    if launch.launcher == "mpirun" and len(mine) <= per_core and len(mine) * launch.local_size < len(launchers):
-        os.sched_setaffinity(0, mine := launchers)  # Open MPI pins small jobs to one core a rank, and idles the rest
-    cpus = min(len(mine), len(launchers | mine) // launch.local_size) // per_core
+    cpus = min(len(mine), len(_launcher_cpus(launch) | mine) // launch.local_size) // _threads_per_core()
     if len(quota := _limit("cpu.max")) == 2:
         cpus = min(cpus, int(quota[0]) // int(quota[1]) // launch.local_size)
     return max(1, cpus)
@@ -60,6 +90,7 @@ def cores(launch: Launch) -> int:
 
 def prepare_process(launch: Launch) -> int:
     """Set this process up for speed before an engine loads. Returns its number of compute threads."""
+    _unpin(launch)
     if not os.environ.get("OMP_NUM_THREADS", "").isdecimal():
         os.environ["OMP_NUM_THREADS"] = str(cores(launch))
     libc = ctypes.CDLL(None)

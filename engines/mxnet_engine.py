@@ -147,13 +147,16 @@ class MxnetBackbone(Backbone):
 
     def backward(self, gradient: Array, first: bool, last: bool) -> None:
         self.executor.backward(self.store.array(gradient) if isinstance(gradient, np.ndarray) else gradient)
-        world = self.engine.world
         for index, bucket in reversed(list(enumerate(self.buckets))):
             if not first:
                 bucket.gradient += self.earlier[index]
-            if last and isinstance(world, Horovod):
-                world.sum_in_place(bucket.gradient, f"gradient{index}")
+            if last:
+                self._sum_next_bucket()
         self.earlier = [] if last else [bucket.gradient.copy() for bucket in self.buckets]
+
+    def _start_sum(self, index: int) -> None:
+        if isinstance(self.engine.world, Horovod):
+            self.engine.world.sum_in_place(self.buckets[index].gradient, f"gradient{index}")
 
     def square_norm(self) -> Array:
         return self._for_head(super().square_norm())

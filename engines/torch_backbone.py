@@ -86,8 +86,12 @@ class TorchBackbone(Backbone):
                     total.copy_(part)
                 else:
                     total.add_(part)
-            if last and self.ranks > 1:
-                self.reductions.append(dist.all_reduce(bucket.gradient, async_op=True))
+            if last:
+                self._sum_next_bucket()
+
+    def _start_sum(self, index: int) -> None:
+        if self.ranks > 1:
+            self.reductions.append(dist.all_reduce(self.buckets[index].gradient, async_op=True))
 
     def square_norm(self) -> Array:
         while self.reductions:

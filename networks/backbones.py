@@ -145,8 +145,11 @@ def build(name: str, embedding_size: int, dropout: float = 0.0) -> Graph:
     return {"tiny": tiny}[name](embedding_size, dropout)
 
 
-def initialise(graph: Graph, seed: int) -> Model:
-    """He initialisation by fan-out, drawn with NumPy so that every rank and engine starts from the same weights."""
+def initialise(graph: Graph, seed: int, deviations: dict[str, float] | None = None) -> Model:
+    """He initialisation by fan-out, unless `deviations` has one for the operator.
+
+    NumPy draws the weights, so that every rank and engine starts from the same ones.
+    """
     random = np.random.default_rng(seed)
     weights: Weights = {}
     for node in graph.nodes:
@@ -154,7 +157,7 @@ def initialise(graph: Graph, seed: int) -> Model:
         for name, fill in zip(node.params, fills, strict=False):
             shape = graph.weight_shapes[name]
             if node.op in LINEAR and name == node.params[0]:
-                deviation = math.sqrt(2 / (math.prod(shape) / shape[1]))
+                deviation = (deviations or {}).get(node.op, math.sqrt(2 / (math.prod(shape) / shape[1])))
                 weights[name] = random.standard_normal(shape, dtype=np.float32) * np.float32(deviation)
             else:
                 weights[name] = np.full(shape, fill, np.float32)

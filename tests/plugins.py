@@ -1,8 +1,11 @@
 """Callbacks that the tests add to real runs, as a user would."""
 
+import errno
 import os
 import resource
+import subprocess
 import time
+from dataclasses import replace
 
 import numpy as np
 
@@ -91,3 +94,65 @@ class RecordAlways(Callback):
         (run.folder / f"state-{run.step}-{run.world.rank}").write_bytes(b"".join(each.tobytes() for each in held))
 
     after_step = start
+
+
+class Verification(Counter):
+    """With the name of a built-in callback."""
+
+
+class Dashboard(Counter):
+    pass
+
+
+def on_last_rank(run):
+    return run.world.rank == run.world.size - 1
+
+
+class RunCommand(Callback):
+    """Runs $COMMAND after step 3."""
+
+    def after_step(self, run):
+        if run.step == 3 and run.world.rank == 0:
+            subprocess.run(os.environ["COMMAND"], shell=True, check=True)
+
+
+class BreakReading(Callback):
+    """After step 3 the last rank's reads fail or, with $HANG, take that many seconds."""
+
+    def after_step(self, run):
+        def read(index):
+            time.sleep(float(os.environ.get("HANG", 0)))
+            raise OSError(errno.ESTALE, "Stale file handle")
+
+        if run.step == 3 and on_last_rank(run):
+            run.dataset.read = read
+
+
+class BreakStep(Callback):
+    """The last rank runs out of memory in step 4, in the method of the trainer that $METHOD names."""
+
+    def start(self, run):
+        part, name = os.environ["METHOD"].split(".")
+        method = getattr(getattr(run.trainer, part), name)
+
+        def failing(*given, **more):
+            if run.step == 3 and on_last_rank(run):
+                raise MemoryError("no room for the step")
+            return method(*given, **more)
+
+        setattr(getattr(run.trainer, part), name, failing)
+
+
+class SlowStep(Callback):
+    def after_step(self, run):
+        time.sleep(1 if run.step >= 3 else 0)
+
+
+class RuinAt4(Callback):
+    """The update of step 4 leaves weights at which every activation overflows."""
+
+    def after_step(self, run):
+        if run.step == 3:
+            run.trainer.recipe = replace(run.recipe, backbone_lr=1e30)
+        if run.step == 4:
+            run.trainer.recipe = run.recipe

@@ -43,7 +43,8 @@ def test_a_non_finite_step_changes_nothing(faces, tmp_path, engine, monkeypatch)
     options = {"save_every": 1, "keep_last": 9, "val_targets": "none", "loss": "adaface", "lr_steps": 99, "warmup": 0}
     monkeypatch.setenv("POISON", "3")
     output = train(faces, tmp_path, engine, 2, max_update=4, callbacks="plugins:Poison", **options)
-    assert "step 3 had a non-finite loss" in output and steps(tmp_path) == [1, 2, 4]
+    assert "step 3 had a non-finite loss" in output and steps(tmp_path) == [1, 2, 3, 4]
+    assert_same(arrays(tmp_path, 3), arrays(tmp_path, 2))
     assert store.verify(checkpoints(tmp_path)[-1])["trainer"]["margin"][0] == 3
 
     # Several in a row stop the run. What the ranks hold then is exactly what they held before.
@@ -51,7 +52,7 @@ def test_a_non_finite_step_changes_nothing(faces, tmp_path, engine, monkeypatch)
     both = "plugins:Poison,plugins:RecordAlways"
     output = train(faces, tmp_path, engine, 2, False, max_update=20, max_skipped=3, callbacks=both, **options)
     assert output.count("3 steps in a row had a non-finite loss") == 1 and "--backbone-lr" in output
-    assert steps(tmp_path) == [1, 2, 4] and store.verify(checkpoints(tmp_path)[-1])
+    assert steps(tmp_path)[-1] == 7 and store.verify(checkpoints(tmp_path)[-1])
     for rank in range(2):
         assert (tmp_path / f"state-4-{rank}").read_bytes() == (tmp_path / f"state-6-{rank}").read_bytes()
 
@@ -76,7 +77,7 @@ def test_an_error_in_verification_loses_no_training(faces, tmp_path, engine):
 
 def test_an_error_in_a_users_callback_saves_first(faces, tmp_path, engine):
     output = train(faces, tmp_path, engine, 2, succeed=False, callbacks="plugins:Failing", **LONG)
-    assert "the callback Failing failed: ZeroDivisionError" in output and steps(tmp_path) == [3]
+    assert "the callback Failing failed: ZeroDivisionError" in output and steps(tmp_path) == [2]
 
 
 def test_bad_images_are_named_once_and_left_out_up_to_the_limit(tmp_path, engine):
@@ -87,7 +88,7 @@ def test_bad_images_are_named_once_and_left_out_up_to_the_limit(tmp_path, engine
     assert output.count("a/1.jpg: not a JPEG") == output.count("c/2.jpg: the JPEG is cut off") == 1
     with pytest.raises(FacemillError, match=r"2 images .* over the limit of 1"):
         train(people, tmp_path / "b", engine, max_update=5, max_bad_images=1)
-    assert steps(tmp_path / "b")[0] < 5
+    assert max(steps(tmp_path / "b"), default=0) < 5
     train(people, tmp_path / "b", engine, max_update=5)
     train(people, tmp_path / "c", engine, max_update=5)
     assert_same(arrays(tmp_path / "b"), arrays(tmp_path / "c"))

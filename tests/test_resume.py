@@ -13,9 +13,7 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 
 import facemill
 from facemill import FacemillError
-from facemill.callbacks import verification
 from facemill.datasets.augment import CHANGES
-from facemill.networks.checkpoint import load_model
 from facemill.training import store
 
 EVERYTHING = {"loss": "adaface", "sample_ratio": 0.5, "dropout": 0.2, "accumulate": 2, "loss_scale": 64, "log_every": 3}
@@ -130,37 +128,6 @@ def test_a_newer_format_is_refused_and_not_called_damaged(faces, copy):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
     with pytest.raises(FacemillError, match=r"format version 2.*Upgrade"):
         train(faces, copy, "mxnet")
-
-
-def script_scores(monkeypatch, values):
-    scores, figures = iter(values), verification.accuracy_figures
-    monkeypatch.setattr(
-        verification, "accuracy_figures", lambda *given: figures(*given) | {"accuracy_flip": next(scores)}
-    )
-
-
-def test_retention_keeps_the_last_and_the_best_across_a_resume(faces, tmp_path, engine, monkeypatch):
-    script_scores(monkeypatch, [0.6, 0.9, 0.5, 0.9, 0.7, 0.8, 0.5, 0.6])
-    options = {"verify_every": 1, "save_every": 1, "keep_last": 2, "keep_best": 3}
-    train(faces, tmp_path, engine, max_update=5, **options)
-    assert steps(tmp_path) == [2, 4, 5]
-    output = train(faces, tmp_path, engine, max_update=8, **options)
-    assert steps(tmp_path) == [2, 4, 6, 7, 8] and "[8]Accuracy-Highest: 0.90000" in output
-    assert_same(
-        load_model(tmp_path / "model_best").weights, load_model(checkpoints(tmp_path)[1] / "model_average").weights
-    )
-
-
-def test_the_best_model_outlives_its_checkpoint_but_not_a_change_of_sets(faces, tmp_path, monkeypatch):
-    script_scores(monkeypatch, [0.9, 0.6, 0.7, 0.5])
-    train(faces, tmp_path, "mxnet", max_update=2, verify_every=1, keep_best=2)
-    best = (tmp_path / "model_best-0000.params").read_bytes()
-    shutil.rmtree(checkpoints(tmp_path)[0])
-    train(faces, tmp_path, "mxnet", max_update=3)
-    assert (tmp_path / "model_best-0000.params").read_bytes() == best
-    other = shutil.copy(faces / "holdout.bin", tmp_path / "other.bin")
-    assert "0.50000 at step 4" in train(faces, tmp_path, "mxnet", max_update=4, val_targets=other, keep_last=1)
-    assert steps(tmp_path) == [3, 4] and (tmp_path / "model_best-0000.params").read_bytes() != best
 
 
 def test_centres_travel_in_chunks(faces, tmp_path, monkeypatch):

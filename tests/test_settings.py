@@ -10,13 +10,13 @@ from facemill.default import DATASETS
 from facemill.engines import choice
 from facemill.engines.launch import VARIABLES, Launch
 from facemill.networks import backbones
-from facemill.settings import FIELDS, flag, resolve
+from facemill.settings import FIELDS, complete, flag, resolve
 from facemill.training import capacity
 from facemill.training.recipe import plan
 
 
 def recipe(dataset="emore", ranks=8, images=1_000_000, classes=50_000, resume=(), **flags):
-    return plan(resolve({"dataset": dataset, **flags}), images, classes, ranks, *resume)
+    return plan(complete(resolve({"dataset": dataset, **flags}).typed, ranks), images, classes, ranks, *resume)
 
 
 def test_a_preset_at_its_own_batch_is_the_published_schedule():
@@ -28,9 +28,21 @@ def test_a_preset_at_its_own_batch_is_the_published_schedule():
     assert (linear.total, linear.schedule, linear.clip_norm) == (20 * 5_179_510, "linear", 5)
 
 
+@pytest.mark.parametrize("name", [name for name, preset in DATASETS.items() if preset.images])
+@pytest.mark.parametrize("ranks", [1, 2, 4, 8])
+def test_a_preset_alone_is_the_published_run(name, ranks):
+    settings = complete({"dataset": name}, ranks)
+    planned = plan(settings, DATASETS[name].images, DATASETS[name].classes, ranks)
+    by_arcface_torch = name in ("ms1mv3", "webface4m", "webface12m", "webface42m")
+    assert settings.batch_size == (128 if by_arcface_torch else 64)
+    assert planned.batch == (1024 if by_arcface_torch or name == "glint360k_16GPU" else 512)
+    assert (planned.backbone_lr, planned.warmup, planned.ramp) == (0.1, 0, 0)
+    assert settings.loss == ("arcface" if name in ("webface", "emore", "ms1mv3") else "cosface")
+
+
 @pytest.mark.parametrize(("ranks", "accumulate", "rate"), [(4, 1, 0.05), (16, 1, 0.2), (16, 4, 0.4)])
 def test_a_preset_keeps_its_images_at_another_batch(ranks, accumulate, rate):
-    scaled = recipe(ranks=ranks, accumulate=accumulate)
+    scaled = recipe(ranks=ranks, batch_size=64, accumulate=accumulate)
     assert (scaled.total, scaled.drops) == (180_000 * 512, [100_000 * 512, 160_000 * 512])
     assert scaled.backbone_lr == pytest.approx(rate) and scaled.rate_factor(0) < 0.01
     assert f"{180_000 * 512 // scaled.batch:,} steps" in scaled.describe(5_822_653, 0, 0)
@@ -89,6 +101,8 @@ def test_flags_win_over_the_config_file(tmp_path):
         ("backbone_lr = nan", "must be a number"),
         ("network = 'r51'", "must be one of r18"),
         ("[train]\nseed = 1", "top level"),
+        pytest.param("seed = " + "[" * 5000, "too deep a nesting", id="deep"),
+        pytest.param("seed = " + "9" * 400, "must be a whole number", id="huge"),
         ("my settings\nseed = 1", "not valid TOML.*line 1"),
         ('dataset = "C:\\users\\x"', "single quotes"),
     ],

@@ -60,6 +60,9 @@ class Centres:
             part, values = np.split(values, [rows.stop - rows.start])
             self.blocks[kind][block][rows] = self.home.array(part)
 
+    def finite(self) -> bool:
+        return all(np.isfinite(self.home.numpy(block.sum().reshape(1))).all() for block in self.blocks[WEIGHT])
+
     def select(self, rows: np.ndarray | None, most: int) -> Iterator[tuple[np.ndarray, Selection]]:
         """Cut sorted rows of this rank (None for all) into selections of at most `most` rows from one block."""
         for block, stored in enumerate(self.blocks[WEIGHT]):

@@ -2,21 +2,28 @@
 
 import logging
 import re
+from contextlib import suppress
 from pathlib import Path
 
+from facemill import files
 from facemill.datasets.augment import CHANGES
 from facemill.datasets.folders import FolderSet
 from facemill.datasets.images import Size
 from facemill.datasets.loader import Stream
+from facemill.datasets.names import stable_names
 from facemill.datasets.pairs import PairSet, find_pairs, read_pairs
 from facemill.datasets.sets import Dataset, RandomSet
 from facemill.datasets.sources import check_usable, open_dataset
+from facemill.datasets.spot_checks import choose_spots
 from facemill.datasets.synthetic import demo_folder
 from facemill.default import DATASETS, Settings
 from facemill.engines.base import Engine
 from facemill.engines.world import World
 from facemill.errors import FacemillError, some, unknown
+from facemill.evaluation import leaks
 from facemill.evaluation.crops import crop_warnings
+from facemill.evaluation.models import find_model
+from facemill.training.scoreboard import set_checksum
 
 log = logging.getLogger(__name__)
 USUAL_SETS = ("holdout", "lfw", "cfp_fp", "agedb_30")
@@ -63,23 +70,45 @@ def _check_labels(dataset: Dataset, settings: Settings) -> None:
         log.warning("Not used: %s", some((f"{path} ({why})" for path, why in dataset.left_out.items()), 5))
 
 
+def _refuse_other_data(what: object, mark: object, world: World) -> None:
+    marks = world.gather_data(mark)
+    if different := [rank for rank, each in enumerate(marks) if each != marks[0]]:
+        raise FacemillError(f"{what} is not the same data on rank {some(different)} as on rank 0")
+
+
 def open_training_set(settings: Settings, engine: Engine) -> Dataset:
     """One rank of each host goes first, so that an index or the demo's faces are made only once."""
     first = _open(settings) if engine.launch.local_rank == 0 else None
     engine.world.barrier()
     dataset = first or _open(settings)
-    fingerprints = engine.world.gather_data(dataset.fingerprint)
-    if different := [rank for rank, each in enumerate(fingerprints) if each != fingerprints[0]]:
-        raise FacemillError(f"{dataset.path} is not the same data on rank {some(different)} as on rank 0")
+    _refuse_other_data(dataset.path, dataset.fingerprint, engine.world)
     _check_labels(dataset, settings)
     return dataset
 
 
-def open_stream(dataset: Dataset, settings: Settings, size: Size) -> Stream:
+def open_stream(dataset: Dataset, settings: Settings, size: Size, world: World) -> Stream:
     resize = settings.resize or isinstance(dataset, RandomSet)
     check_usable(dataset, size, resize, "Run facemill pack --align first if these are photos")
     chances = {name: getattr(settings, f"augment_{name}") for name in CHANGES}
-    return Stream(dataset, settings.seed, size, resize, settings.mirror, chances)
+    spots = choose_spots(dataset)
+    _refuse_other_data(dataset.path, spots, world)
+    return Stream(dataset, settings.seed, size, resize, settings.mirror, chances, spots)
+
+
+def note_people(settings: Settings, dataset: Dataset, validation: dict[str, PairSet], root: Path) -> None:
+    """On rank 0: record whom the run's models are trained on, and say if a holdout has any of them."""
+    names, recorded = stable_names(dataset), leaks.read_people(root)
+    inherited = []
+    if settings.pretrained:
+        with suppress(FacemillError):  # a resume does not need the model
+            inherited = leaks.people_behind(find_model(settings.pretrained).path)
+    everyone = list(dict.fromkeys([*recorded, *inherited, *names]))
+    if everyone != recorded or (everyone and not (root / leaks.PEOPLE).exists()):
+        files.write_json(root / leaks.PEOPLE, everyone)
+    for pairs in validation.values():
+        of_the_start = leaks.leak_warning(pairs.path, inherited, f"The starting model {settings.pretrained}")
+        if warning := of_the_start or leaks.leak_warning(pairs.path, everyone, "This run's model"):
+            log.warning("%s", warning)
 
 
 def _validation_files(settings: Settings, dataset: Dataset) -> dict[str, Path]:
@@ -107,9 +136,8 @@ def _validation_files(settings: Settings, dataset: Dataset) -> dict[str, Path]:
 def open_validation_sets(settings: Settings, dataset: Dataset, world: World) -> dict[str, PairSet]:
     """Every image is decoded once, so that a set that cannot be scored stops the run now and not hours in."""
     sets = {name: read_pairs(path) for name, path in _validation_files(settings, dataset).items()}
-    sizes = world.gather_data({name: [len(pairs.same), sum(map(len, pairs.images))] for name, pairs in sets.items()})
-    if any(each != sizes[0] for each in sizes):
-        raise FacemillError(f"the hosts do not have the same validation sets: {some(sizes)}")
+    checksums = [[name, set_checksum(pairs)] for name, pairs in sets.items()]
+    _refuse_other_data(f"the validation ({some(sets) or 'none'})", checksums, world)
     for pairs in sets.values():
         pairs.check_scorable()
         for index in world.share(len(pairs.images)):

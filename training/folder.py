@@ -35,26 +35,24 @@ def read_config(folder: Path) -> dict[str, Any]:
     if not (folder / CONFIG).exists():
         return {}
     try:
-        return dict(json.loads(files.read_text(folder / CONFIG)))
-    except (ValueError, TypeError) as error:
+        config = dict(json.loads(files.read_text(folder / CONFIG)))
+        return config | {key: dict(config[key]) for key in ("given", "identity") if key in config}
+    except (ValueError, TypeError, RecursionError) as error:
         raise FacemillError(
             f"{folder / CONFIG} is damaged ({error}). Delete it; the checkpoints know the run."
         ) from None
 
 
-def refuse_other_run(folder: Path, identity: dict[str, Any], stored: dict[str, Any] | None) -> None:
-    """Raise unless the folder is unused or holds the run described by `identity`."""
+def refuse_foreign_files(folder: Path, is_ours: bool) -> None:
+    """Raise if a new run would overwrite models, or another program's logs."""
     models = sorted(path.name for path in folder.glob("*.param*") if not path.name.startswith("."))
-    if stored and (changed := [name for name in identity if identity[name] != stored.get(name)]):
-        differences = "; ".join(f"{name} was {stored.get(name)} and is now {identity[name]}" for name in changed)
-        raise FacemillError(f"{folder} holds a different run: {differences}. Use another --models-root.")
     if models and not Store(folder).steps():
         raise FacemillError(
             f"{folder} holds models ({some(models, 3)}) but no checkpoint to resume from, and they would be "
             "overwritten. Use another --models-root, with --pretrained to start from one of them."
         )
     others = [name for name in (CONFIG, "0_hist.log", "metrics.jsonl", "result.log") if (folder / name).exists()]
-    if others and not stored:
+    if others and not is_ours:
         raise FacemillError(f"{folder} holds another program's {some(others)}. Use another --models-root.")
 
 

@@ -15,6 +15,7 @@ Cosines are bounded, so no pass for the largest logit is needed, and the classes
 target is taken out of the tiles and treated apart, so no one-hot matrix is ever made.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -128,8 +129,26 @@ class PartialFC:
     def __init__(self, centres: Centres, margin: Margin, scale: float, world: World) -> None:
         self.centres, self.margin, self.scale, self.world = centres, margin, scale, world
         self.arrays = centres.arrays
-        self._forward, self._backward, self._softmax = map(self.arrays.fuse, (_forward, _backward, _softmax))
+        self._forward, self._backward = self.arrays.fuse(_forward), self.arrays.fuse(_backward)
+        self._softmax = self.arrays.fuse(_softmax)
         self.tiles: list[Tile] = []
+        self._exchanges = 0  # with the other ranks, so far in this step
+
+    def _exchange(self, collective: Callable[[Array], Array], array: Array) -> Array:
+        self._exchanges += 1
+        return collective(array)
+
+    def abstain(self, passes: int, batch: int) -> None:
+        """After an error: send NaN in the exchanges that are left of a step of `passes` global batches."""
+        world, size = self.world, self.centres.size
+        each_pass = [
+            (world.all_gather, (batch // world.size, size)),
+            (world.all_gather, (1, len(Sums._fields) * batch)),
+            (world.reduce_scatter, (batch, size)),
+        ]
+        self.tiles = []
+        for collective, shape in (each_pass * passes)[self._exchanges :]:
+            self._exchange(collective, self.arrays.zeros(*shape) + np.nan)
 
     def begin(self, labels: np.ndarray, rows: np.ndarray | None) -> None:
         """Fetch the sampled `rows`, or all if None. `labels` is passes x global batch: all passes share one sample."""
@@ -156,7 +175,7 @@ class PartialFC:
         for sums in ops.map(forward, self.tiles):
             negatives, cosines = negatives + sums.negatives, cosines + sums.target_cosines
             largest = ops.math.maximum(largest, sums.largest)
-        everyone = self.world.all_gather(ops.concat([negatives, largest, cosines]).reshape(1, -1))
+        everyone = self._exchange(self.world.all_gather, ops.concat([negatives, largest, cosines]).reshape(1, -1))
         added, highest = everyone.sum(0).reshape(3, -1), ops.column_max(everyone).reshape(3, -1)
         return Sums(negatives=added[0], largest=highest[1], target_cosines=added[2])
 
@@ -181,7 +200,7 @@ class PartialFC:
         `strength` scales the margin.
         """
         ops, images = self.arrays, self.labels.size
-        embeddings = self.world.all_gather(embeddings)
+        embeddings = self._exchange(self.world.all_gather, embeddings)
         norms = ops.math.sqrt(ops.row_dot(embeddings, embeddings) + TINY)
         unit = embeddings / norms.reshape(-1, 1)
         sums = self._sum_over_classes(unit, self.labels[index])
@@ -193,7 +212,7 @@ class PartialFC:
         gradient = (of_unit - unit * ops.row_dot(of_unit, unit).reshape(-1, 1)) * (factor / norms).reshape(-1, 1)
         offsets = unit - unit.mean(0).reshape(1, -1)
         figures = (each.sum().reshape(1) / images for each in (*measured, offsets * offsets))
-        return self.world.reduce_scatter(gradient), Figures(*figures)
+        return self._exchange(self.world.reduce_scatter, gradient), Figures(*figures)
 
     def update(self, update: Update) -> None:
         """Move the sampled centres. The others, and their momentum, are not touched."""
@@ -207,3 +226,4 @@ class PartialFC:
 
         list(self.arrays.map(move, self.tiles))
         self.margin.settle(update.skip)
+        self._exchanges = 0

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 
-from facemill.datasets.images import BadImage, decode, fit
 from facemill.datasets.loader import Stream
 from facemill.default import Settings
 from facemill.engines.base import Engine
@@ -56,19 +55,13 @@ def centres_from_embeddings(centres: Centres, model: Model, stream: Stream, engi
     mine = mine[np.arange(len(mine)) - np.searchsorted(labels, labels) < IMAGES_PER_CENTRE]
     labels = dataset.labels[mine]
 
-    def load(index: int) -> np.ndarray | None:
-        try:
-            return fit(decode(dataset.read(index)), stream.size, stream.resize)
-        except BadImage:
-            return None  # training names it when it gets there
-
     log.info("Starting the class centres from the pretrained model's mean embeddings")
     embed = engine.embedder(model)
     for start in owned[::CLASSES_AT_A_TIME]:
         stop = min(start + CLASSES_AT_A_TIME, owned.stop)
         sums = 1e-3 * centres.read(WEIGHT, start, stop)  # a class with no usable image keeps its random direction
         chosen = mine[slice(*np.searchsorted(labels, [start, stop]))].tolist()
-        for indexes, raw in embed_batches(embed, load, chosen, mirror=False, what="centres"):
+        for indexes, raw in embed_batches(embed, stream.image_if_usable, chosen, mirror=False, what="centres"):
             np.add.at(sums, dataset.labels[indexes] - start, unit(raw[0]))
             engine.world.beat()
         centres.write(WEIGHT, start, unit(sums))

@@ -8,9 +8,7 @@ import json
 import logging
 import re
 import zlib
-from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -76,7 +74,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
             )
         if manifest["checksum"] == _content_checksum(manifest):
             return manifest
-    except (FileNotFoundError, ValueError, KeyError, TypeError):
+    except (FileNotFoundError, ValueError, KeyError, TypeError, RecursionError):
         pass
     raise Damaged(f"{folder / MANIFEST} is missing or damaged")
 
@@ -136,8 +134,10 @@ def load_centres(read: Any, centres: Centres, classes: int, world: World) -> Non
                 centres.write(kind, start, values)
 
 
-def read_centres(folder: Path, kind: int, start: int, stop: int) -> np.ndarray:
-    return np.array(np.load(folder / CENTRE_FILES[kind], mmap_mode="r")[start:stop])
+def read_centres(folder: Path, rows: np.ndarray | None, kind: int, start: int, stop: int) -> np.ndarray:
+    """Those of a range of classes. `rows` has each class's row in the file, unless that is its number."""
+    stored = np.load(folder / CENTRE_FILES[kind], mmap_mode="r")
+    return np.array(stored[start:stop] if rows is None else stored[rows[start:stop]])
 
 
 class Store:
@@ -156,36 +156,42 @@ class Store:
         return sorted(found, key=lambda path: int(path.name[5:]))
 
     def rankings(self) -> dict[tuple[str, ...], list[tuple[float, Path]]]:
-        """The verified checkpoints, best first, by the sets that scored them. The later one wins a tie."""
-        scored = defaultdict(list)
+        """The verified checkpoints, best first."""
+        scored = []
         for path in reversed(self.steps()):
-            with suppress(Damaged):
-                if (state := read_manifest(path)["state"])["score"] is not None:
-                    scored[tuple(state["scored_by"])].append((state["score"], path))
-        return {sets: sorted(found, key=lambda each: -each[0]) for sets, found in scored.items()}
+            try:
+                if (score := read_manifest(path)["state"]["score"]) is not None:
+                    scored.append((score, path))
+            except Damaged:
+                continue
+        return {("all",): sorted(scored, key=lambda each: -each[0])} if scored else {}
 
-    def newest(self) -> tuple[Path, Snapshot] | None:
-        """The newest whole checkpoint. Damaged ones that are newer are named and set aside."""
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step:08d}"
+
+    def newest(self) -> tuple[Path | None, dict[Path, Damaged]]:
+        """The newest whole checkpoint, if there is any checkpoint, and the damaged ones after it."""
         damaged: dict[Path, Damaged] = {}
         for path in reversed(self.steps()):
             try:
-                snapshot = read_snapshot(path)
+                verify(path)
+                return path, damaged
             except Damaged as error:
                 damaged[path] = error
-                continue
-            for bad, cause in damaged.items():
-                log.warning("Checkpoint %s is damaged (%s). It is set aside, and %s is used.", bad, cause, path.name)
-                files.remove(aside := bad.with_name(f"damaged-{bad.name}"))
-                bad.rename(aside)
-            return path, snapshot
         if damaged:
             causes = "; ".join(map(str, damaged.values()))
             raise FacemillError(f"every checkpoint is damaged: {causes}. Restore one, or use another --models-root.")
-        return None
+        return None, {}
+
+    def set_aside(self, damaged: dict[Path, Damaged], used: Path) -> None:
+        for path, cause in damaged.items():
+            log.warning("Checkpoint %s is damaged (%s). It is set aside, and %s is used.", path, cause, used.name)
+            files.remove(aside := path.with_name(f"damaged-{path.name}"))
+            path.rename(aside)
 
     def begin(self, step: int) -> Path:
         """The hidden folder in which a checkpoint is built."""
-        building = files.partial_name(self.folder / f"step-{step:08d}")
+        building = files.partial_name(self.path(step))
         building.mkdir(parents=True)
         return building
 
@@ -197,9 +203,8 @@ class Store:
         sums = {path.name: _checksum(path, self._advance) for path in sorted(building.iterdir())}
         manifest: dict[str, Any] = {"format_version": FORMAT_VERSION, "files": sums, "state": snapshot.state}
         (building / MANIFEST).write_text(json.dumps(manifest | {"checksum": _content_checksum(manifest)}, indent=1))
-        files.commit(building, self.folder / f"step-{snapshot.state['step']:08d}")
+        files.commit(building, self.path(snapshot.state["step"]))
 
-    def prune(self, keep_last: int, keep_best: int) -> None:
-        best = {path for ranking in self.rankings().values() for _, path in ranking[:keep_best]}
-        for path in set(self.steps()[:-keep_last]) - best:
+    def prune(self, keep_last: int, ranked_steps: set[int]) -> None:
+        for path in set(self.steps()[:-keep_last]) - set(map(self.path, ranked_steps)):
             files.remove(path.rename(files.partial_name(path)))  # renamed first: a half-deleted one must not count

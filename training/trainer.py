@@ -34,12 +34,11 @@ class Trainer:
         self.arrays, self.scaling = head.arrays, loss_scale is not None
         self.sampler = Sampler(head.centres.owned, settings.sample_ratio or 1, settings.seed, head.world.rank)
         self.one = self.arrays.zeros(1) + 1
-        self.loss_scale, self.good_steps = self.one * (loss_scale or 1), self.one * 0
+        self.loss_scale, self.good_steps = self.one * (loss_scale or 1), self.arrays.zeros(1)
+        self.error: Exception | None = None
 
-    @np.errstate(all="ignore")  # a non-finite step is caught and reported as a whole
-    def step(self, images: list[Any], labels: np.ndarray, seen: int, upcoming: np.ndarray | None = None) -> Array:
-        """Train on the batch that follows `seen` images. Returns an Outcome's numbers, still on the device."""
-        settings, recipe, math = self.settings, self.recipe, self.arrays.math
+    def _differentiate(self, images: list[Any], labels: np.ndarray, seen: int, upcoming: np.ndarray | None) -> Array:
+        """Leave the step's gradients in the backbone and the head. Returns the head's Figures in one array."""
         rows, random = self.sampler.draw(labels, seen)
         if upcoming is not None:
             self.sampler.expect(upcoming, seen + labels.size)
@@ -47,24 +46,45 @@ class Trainer:
         measured = self.arrays.zeros(len(Figures._fields))
         for index, part in enumerate(images):
             embeddings = self.backbone.forward(part, int(random.integers(2**31)))
-            gradient, figures = self.head.differentiate(embeddings, index, recipe.margin_factor(seen))
+            gradient, figures = self.head.differentiate(embeddings, index, self.recipe.margin_factor(seen))
             self.backbone.backward(gradient * self.loss_scale, first=index == 0, last=index == len(images) - 1)
             measured = measured + self.arrays.concat(list(figures))
+        return measured
+
+    def _adjust_loss_scale(self, skip: Array) -> None:
+        math = self.arrays.math
+        self.good_steps = (self.good_steps + 1) * (1 - skip)
+        grow = math.floor(self.good_steps / GROWTH_STEPS)
+        self.good_steps = self.good_steps * (1 - grow)
+        self.loss_scale = math.clip(self.loss_scale * (1 + grow - skip / 2), 1, LARGEST_LOSS_SCALE)
+
+    @np.errstate(all="ignore")  # a non-finite step is caught and reported as a whole
+    def step(self, images: list[Any], labels: np.ndarray, seen: int, upcoming: np.ndarray | None = None) -> Array:
+        """Train on the batch that follows `seen` images. Returns an Outcome's numbers, still on the device.
+
+        `upcoming` has the labels that the next step is expected to have. If this rank fails before any weight has
+        moved, as when it runs out of memory, all ranks skip the step, and the cause is left in `error`.
+        """
+        settings, recipe, math = self.settings, self.recipe, self.arrays.math
+        try:
+            measured = self._differentiate(images, labels, seen, upcoming)
+        except Exception as error:
+            self.error = error
+            self.head.abstain(*labels.shape)
+            self.backbone.abstain()
+            measured = self.arrays.zeros(len(Figures._fields)) + np.nan
 
         # Both numbers are the same on every rank, so all ranks skip together without another word between them.
-        scale = self.loss_scale
+        scale, loss = self.loss_scale, measured[:1]
         norm = math.sqrt(self.backbone.square_norm()) / scale
-        skip = math.where(norm + measured[:1] < np.inf, self.one * 0, self.one)
+        skip = 1 - self.arrays.as_numbers(norm + loss < np.inf)
         divisor = scale * math.maximum(norm / recipe.clip_norm, self.one) if recipe.clip_norm else scale
         factor = recipe.rate_factor(seen)
         update = Update(recipe.backbone_lr * factor, settings.momentum, settings.weight_decay, divisor, skip)
         self.backbone.update(update)
         self.head.update(replace(update, rate=recipe.memory_bank_lr * factor, divisor=self.one))
         if self.scaling:
-            self.good_steps = (self.good_steps + 1) * (1 - skip)
-            grow = math.floor(self.good_steps / GROWTH_STEPS)
-            self.good_steps = self.good_steps * (1 - grow)
-            self.loss_scale = math.clip(scale * (1 + grow - skip / 2), 1, LARGEST_LOSS_SCALE)
+            self._adjust_loss_scale(skip)
         return self.arrays.concat([measured, norm, scale, skip])
 
     def state(self) -> dict[str, Any]:

@@ -1,0 +1,44 @@
+"""Whether a model was trained on the people of a holdout that scores it."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from facemill import files
+from facemill.datasets.names import held_out_among
+from facemill.errors import FacemillError, some
+from facemill.terminal import printable
+
+PEOPLE = "people.json"  # in a run folder: the names of all whom its models were trained on
+
+
+def read_people(run_folder: Path) -> list[str]:
+    """Release 0.1.0 wrote no such file, but its checkpoints have the names if it trained on folders."""
+    path = run_folder / PEOPLE
+    try:
+        if path.exists():
+            return [str(name) for name in json.loads(files.read_text(path))]
+        for path in sorted(run_folder.glob("checkpoints/step-*/classes.npy"))[-1:]:
+            classes = np.load(path)
+            return classes.tolist() if classes.dtype.kind == "U" else []
+    except (ValueError, TypeError, EOFError, RecursionError):
+        raise FacemillError(f"{path} is damaged. Restore or delete it.") from None
+    return []
+
+
+def people_behind(model: Path) -> list[str]:
+    """Whom a model in a run folder, or in one of its checkpoints, was trained on. `model` is its prefix or file."""
+    folder = model.absolute().parent
+    return read_people(folder.parent.parent if folder.parent.name == "checkpoints" else folder)
+
+
+def leak_warning(pairs: Path, trained_on: Iterable[str], model: str) -> str | None:
+    shared = held_out_among(pairs, trained_on)
+    if not shared:
+        return None
+    return (
+        f"{model} was trained on {len(shared)} of the people in {pairs} ({printable(some(shared, 3))}), so its score "
+        "there is too high, and no guide to how it does on strangers."
+    )

@@ -1,0 +1,133 @@
+"""What makes a run this run. A folder never goes on with another."""
+
+import logging
+import os
+import re
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from facemill.datasets.sets import Dataset
+from facemill.datasets.spot_checks import Spot, missing_spots
+from facemill.default import Settings
+from facemill.errors import FacemillError, some
+from facemill.evaluation.models import find_model
+from facemill.networks.graph import Model
+
+log = logging.getLogger(__name__)
+DATASET, CLASS_COUNT, PRETRAINED = "the dataset", "the class count", "--pretrained"
+CHANGED_SHARE = 0.1  # of the spot checks: a few images may be swapped or deleted by hand
+Identity = dict[str, Any]
+
+
+def _listing(dataset: Dataset) -> str:
+    return f"{len(dataset)} images (fingerprint {dataset.fingerprint})"
+
+
+def has_same_listing(dataset: Dataset, stored: Identity) -> bool:
+    return stored[DATASET] == _listing(dataset)
+
+
+def identity(settings: Settings, dataset: Dataset) -> Identity:
+    return {
+        DATASET: _listing(dataset),
+        CLASS_COUNT: len(dataset.classes),
+        "--network": None if settings.pretrained else settings.network,
+        "--embedding-size": None if settings.pretrained else settings.embedding_size,
+        "--dropout": settings.dropout,
+        PRETRAINED: settings.pretrained,
+        "--loss": settings.loss,
+        "--seed": settings.seed,
+    }
+
+
+def weights_checksum(model: Model) -> int:
+    checksum = 0
+    for values in model.weights.values():
+        checksum = zlib.crc32(np.ascontiguousarray(values).data, checksum)
+    return checksum
+
+
+def _checksum_of(spec: str, settings: Settings) -> int | None:
+    try:
+        return weights_checksum(find_model(spec, settings.image_size).load())
+    except FacemillError:
+        return None
+
+
+def _same_pretrained(settings: Settings, stored: object, checksum: int | None) -> bool:
+    """The same place, even if the model has gone from there; or the same weights, wherever they are."""
+    if settings.pretrained is None or not isinstance(stored, str):
+        return settings.pretrained is stored
+    if os.path.realpath(settings.pretrained) == os.path.realpath(stored):
+        return True
+    checksum = checksum or _checksum_of(stored, settings)
+    return checksum is not None and checksum == _checksum_of(settings.pretrained, settings)
+
+
+def _refusal(folder: Path, differences: list[str]) -> FacemillError:
+    return FacemillError(f"{folder} holds a different run: {'; '.join(differences)}. Use another --models-root.")
+
+
+def _differences(names: list[str], stored: Identity, wanted: Identity) -> list[str]:
+    changed = (name for name in names if stored.get(name) != wanted[name])
+    return [f"{name} was {stored.get(name)} and is now {wanted[name]}" for name in changed]
+
+
+def refuse_other_settings(
+    folder: Path, settings: Settings, dataset: Dataset, stored: Identity, pretrained_checksum: int | None
+) -> None:
+    wanted = identity(settings, dataset)
+    names = [name for name in wanted if name not in (DATASET, CLASS_COUNT)]
+    if _same_pretrained(settings, stored.get(PRETRAINED), pretrained_checksum):
+        names.remove(PRETRAINED)
+    if differences := _differences(names, stored, wanted):
+        raise _refusal(folder, differences)
+
+
+def _rows_of_classes(dataset: Dataset, stored: np.ndarray) -> np.ndarray | None:
+    """Where each of the dataset's classes is among the stored ones. None if any is new, or if there is no telling."""
+    classes = dataset.classes
+    if classes.dtype.kind != stored.dtype.kind or not np.isin(classes, stored).all():
+        return None
+    if classes.dtype.kind == "i" and len(classes) < len(stored) and classes[-1] == len(classes) - 1:
+        return None  # the numbers have no gap, so later people may have moved up
+    order = np.argsort(stored)
+    return order[np.searchsorted(stored, classes, sorter=order)]
+
+
+def match_dataset(
+    folder: Path, settings: Settings, dataset: Dataset, state: dict[str, Any], stored_classes: np.ndarray
+) -> np.ndarray | None:
+    """Raise unless this is the checkpoint's dataset, perhaps with images mended or removed.
+
+    Returns the checkpoint's row for each class, or None if the classes are the same.
+    """
+    stored, wanted = state["identity"], identity(settings, dataset)
+    differences = _differences([DATASET, CLASS_COUNT], stored, wanted)
+    removed = int(re.split(r"\D", stored[DATASET])[0]) - len(dataset)
+    rows = None
+    if differences:
+        rows = _rows_of_classes(dataset, stored_classes)
+        # A checkpoint without spot checks gives no proof. It is trusted only if it had bad images to be rid of.
+        plausible = state["spot_checks"] is not None or (state["bad_images"] and 2 * removed < len(dataset))
+        if rows is None or removed < 0 or not plausible:
+            raise _refusal(folder, differences)
+    spots = [Spot(*each) for each in state["spot_checks"] or []]
+    missing = missing_spots(dataset, spots, removed)
+    if len(missing) > CHANGED_SHARE * len(spots):
+        people = some(dict.fromkeys(spot.person for spot in missing), 3)
+        changed = (
+            f"{len(missing)} of {len(spots)} images tried are no longer in {dataset.path}, such as those of {people}"
+        )
+        raise _refusal(folder, [*differences, changed])
+    if differences or missing:
+        log.info(
+            "%s has changed a little, with %d images and %d people fewer. The run goes on with what is there.",
+            dataset.path,
+            removed,
+            len(stored_classes) - len(dataset.classes),
+        )
+    return rows

@@ -1,0 +1,63 @@
+"""config.json: the settings that a run's latest steps were taken with."""
+
+import logging
+from dataclasses import asdict
+from pathlib import Path
+
+from facemill import files
+from facemill.default import Settings
+from facemill.errors import FacemillError
+from facemill.settings import FIELDS, PATHS, as_data, flag
+from facemill.training import folder
+from facemill.training.run import Run
+
+log = logging.getLogger(__name__)
+
+# These say where and how a job runs, not what comes of it.
+OF_THE_JOB = (
+    *PATHS,
+    *("engine", "device", "compile", "centres", "workers", "callbacks"),
+    *("log_every", "save_every", "save_minutes", "keep_last", "keep_best"),
+    *("max_bad_images", "max_bad_share", "max_skipped", "stall_timeout"),
+)
+SET_BY_THE_RANKS = ("batch_size", "accumulate")
+
+
+def _changes(root: Path, settings: Settings) -> dict[str, tuple[object, object]]:
+    """Each setting that differs from the job before, with its old and its new value."""
+    before = folder.read_config(root).get("given", {})
+    return {name: (before[name], now) for name, now in as_data(settings).items() if before.get(name, now) != now}
+
+
+def log_changes(root: Path, settings: Settings) -> None:
+    if changes := [f"{name} {old} -> {new}" for name, (old, new) in _changes(root, settings).items()]:
+        log.info("Changed since the last job: %s", ", ".join(changes))
+
+
+def refuse_unused_settings(root: Path, settings: Settings, step: int) -> None:
+    """For a run that has no step left: raise if the settings ask for another result than the one that is there."""
+    harmless = {*OF_THE_JOB, *(name for name in SET_BY_THE_RANKS if name not in settings.typed)}
+    changes = {name: values for name, values in _changes(root, settings).items() if name not in harmless}
+    if changes:
+        listed = "; ".join(f"{flag(name)} was {old} and is now {new}" for name, (old, new) in changes.items())
+        raise FacemillError(
+            f"{root} finished at step {step}, so these settings would train nothing: {listed}. Use another "
+            "--models-root for a new run, or raise --epochs or --max-update to go on with this one."
+        )
+
+
+def write_config(run: Run) -> None:
+    recipe, given = run.recipe, as_data(run.settings)
+    resolved = {name: value for name, value in asdict(recipe).items() if name in FIELDS} | {
+        "engine": run.engine.name,
+        "embedding_size": run.graph.embedding_size,
+        "num_classes": len(run.dataset.classes),
+        "max_update": run.last_step,
+        "warmup": max(0, recipe.steps(recipe.warmup, run.step, run.seen)),
+        "margin_ramp": max(0, recipe.steps(recipe.ramp, run.step, run.seen)),
+        "lr_steps": [recipe.steps(drop, run.step, run.seen) for drop in recipe.drops],
+        "ranks": run.world.size,
+    }
+    files.write_json(
+        run.folder / folder.CONFIG, given | resolved | {"given": given, "identity": run.origin["identity"]}
+    )
