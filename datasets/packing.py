@@ -69,7 +69,7 @@ def _check_for_alignment(sources: Sequence[Dataset], detector: Detector) -> tupl
         action = "are kept as they are" if sample.is_aligned else "are aligned anew"
         finding = f"{sample.moved} of {sample.faces} faces tried were off the template"
         remarks.append(
-            f"The 112x112 images of {source.path} {action}: {finding if sample.faces else 'no frontal face was found'}"
+            f"The 112x112 images of {source.path} {action}: {finding if sample.faces else 'no face was found'}"
         )
     return not_aligned, remarks
 

@@ -14,12 +14,14 @@ SAMPLE = 64
 # in the median, and those of box crops by 9 or more.
 MOST_SHIFT = 5.5
 MOST_MOVED = 0.25  # of the sample
-LEAST_EYE_GAP = 0.6  # over the distance from eyes to mouth; detectors disagree on faces that are turned further
+# Detectors disagree on faces that are turned further than this:
+LEAST_EYE_GAP = 0.6  # over the distance from eyes to mouth
+MOST_NOSE_OFFSET = 0.3  # sideways from between the eyes, over their gap
 
 
 class Sample(NamedTuple):
-    faces: int  # that are frontal enough to judge by
-    moved: int
+    faces: int
+    moved: int  # of those, the ones that are frontal enough to judge by, and that aligning would move
 
     @property
     def is_aligned(self) -> bool:
@@ -28,8 +30,12 @@ class Sample(NamedTuple):
 
 def _shift(landmarks: np.ndarray) -> float | None:
     """How far aligning would move this face, or None if it is in profile."""
-    eyes, mouth = landmarks[:2], landmarks[3:]
-    if np.linalg.norm(eyes[1] - eyes[0]) < LEAST_EYE_GAP * np.linalg.norm(mouth.mean(0) - eyes.mean(0)):
+    eyes, nose, mouth = landmarks[:2], landmarks[2], landmarks[3:]
+    across = eyes[1] - eyes[0]
+    gap = np.linalg.norm(across)
+    if gap <= LEAST_EYE_GAP * np.linalg.norm(mouth.mean(0) - eyes.mean(0)):
+        return None
+    if abs((nose - eyes.mean(0)) @ across / gap) > MOST_NOSE_OFFSET * gap:
         return None
     matrix, _ = similarity(landmarks)
     return float(np.linalg.norm(TEMPLATE @ matrix[:, :2].T + matrix[:, 2] - TEMPLATE, axis=1).mean())
@@ -47,5 +53,5 @@ def sample_crops(source: Dataset, detector: Detector) -> Sample | None:
                 shifts.append(_shift(detector.find(image).face.landmarks))
         except BadImage:
             continue
-    judged = [shift for shift in shifts if shift is not None]
-    return Sample(len(judged), sum(shift > MOST_SHIFT for shift in judged)) if crops else None
+    moved = sum(shift is not None and shift > MOST_SHIFT for shift in shifts)
+    return Sample(len(shifts), moved) if crops else None

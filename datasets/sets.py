@@ -88,7 +88,8 @@ def _load_index(folder: Path) -> Index | None:
         stored = (folder / CHECKSUMS).read_bytes()
         if not stored or stored != os.fsencode(_checksums(folder)):
             return None
-        return {file.stem: np.load(file, mmap_mode="r").view(np.ndarray) for file in folder.glob("*.npy")}
+        paths = [folder / name for name in stored.decode().split()[1::2]]
+        return {path.stem: np.load(path, mmap_mode="r").view(np.ndarray) for path in paths}
     except OSError:
         return None
 

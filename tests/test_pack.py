@@ -320,11 +320,11 @@ def test_box_crops_in_a_rec_are_aligned_and_aligned_ones_are_kept(data, publishe
     write_set(tmp_path, [(crop, person) for person, crop in enumerate(boxes)], (112, 112))
     output = cli("pack", tmp_path / "train.rec", output=tmp_path / "out", align=True, detector=detector)
     assert np.median(cosines(published, tmp_path / "out", photos, detector)) > 0.9 and "aligned anew" in output
-    with_profiles = [path.read_bytes() for path in sorted((data / "cfp/Data/Images").glob("00[1-3]/*/*.jpg"))]
-    write_set(tmp_path, [(crop, 0) for crop in with_profiles], (112, 112))
+    profiles = [path.read_bytes() for path in sorted((data / "cfp/Data/Images").glob("00[1-9]/profile/*.jpg"))]
+    write_set(tmp_path, [(crop, 0) for crop in profiles], (112, 112))
     output = cli("pack", tmp_path / "train.rec", output=tmp_path / "same", align=True, detector=detector)
     same = open_dataset(tmp_path / "same")
-    assert [same.read(index) for index in range(len(same))] == with_profiles and "kept as they are" in output
+    assert [same.read(index) for index in range(len(same))] == profiles and "kept as they are" in output
 
 
 def test_inspect_finds_damage_duplicates_and_leaks(faces, tmp_path):
