@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import click
-import numpy as np
 
 from facemill import engines
 from facemill.commands.common import (
@@ -18,6 +17,7 @@ from facemill.commands.common import (
 from facemill.engines.onnx_runtime import OnnxEmbedder
 from facemill.errors import FacemillError
 from facemill.evaluation.collapse import check_distinguishes, probe_faces
+from facemill.evaluation.embedding import lengths
 from facemill.evaluation.models import find_model
 from facemill.files import atomic, refuse_overwrite
 from facemill.networks.onnx_export import to_onnx
@@ -45,11 +45,11 @@ def command(
     loaded, convention = source.read()
     echo_convention(convention)
     embedder = engines.start(engine, "cpu").embedder(loaded, fold=False)
-    expected = check_distinguishes(embedder, loaded.graph.image_size, source.name, convention)
+    expected = check_distinguishes(embedder, loaded.graph.image_size, source.name, convention, loaded)
     with atomic(output) as partial:
         partial.write_bytes(to_onnx(loaded).SerializeToString())
         found = OnnxEmbedder(partial)(probe_faces(loaded.graph.image_size))
-        error = (np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)).max()
+        error = (lengths(found - expected) / lengths(expected)).max()
         if not error < TOLERANCE:
             raise FacemillError(f"the export of {source.name} differs from it by {error:.2g}, so it was not written")
     height, width = loaded.graph.image_size

@@ -67,17 +67,12 @@ class Remarks:
         if crop.contested:
             self.contested.add(name)
 
-    def rows(self) -> list[tuple[str, str]]:
-        """Each photo's name and a remark on it, the contested ones first."""
-        contested = [(name, CONTESTED) for name in sorted(self.contested)]
-        turned = [(name, f"turned {degrees} degrees anticlockwise") for name, degrees in sorted(self.turned.items())]
-        return contested + turned
-
-    def lines(self, most: int | None = None) -> Iterator[str]:
-        """For the screen: the counts, then the first `most` rows, or all. Nothing if there is no remark."""
-        if rows := self.rows():
-            yield f"Photos with a second face nearly as dominant: {len(self.contested):,}; turned: {len(self.turned):,}"
-            yield from (printable(f"  {name}: {remark}") for name, remark in rows[:most])
+    def lines(self) -> Iterator[str]:
+        """For the screen, a line for each remark."""
+        for name in sorted(self.contested):
+            yield f"{printable(name)}: {CONTESTED}"
+        for name, degrees in sorted(self.turned.items()):
+            yield f"{printable(name)}: turned {degrees} degrees anticlockwise"
 
 
 class Cropper:

@@ -227,6 +227,3 @@ class Detector:
     def find(self, photo: np.ndarray) -> Finding:
         """The dominant face of an RGB photo. Raises BadImage if there is none."""
         return _Search(photo, self._network).run()
-
-    def landmarks(self, photo: np.ndarray) -> np.ndarray:
-        return self.find(photo).face.landmarks

@@ -97,7 +97,8 @@ def read_iresnet(path: Path, image_size: tuple[int, int] | None, pixels: PixelOp
     if len(prefixes) > 1:
         raise FacemillError(f"{path} holds several networks, under {some(prefixes)}. Save one of them alone.")
     inside = {key.removeprefix(prefix): key for prefix in prefixes for key in tensors if key.startswith(prefix)}
-    keys = {_rename(short): key for short, key in inside.items() if not CLASSIFIER.match(short)}
+    layers = {key: _rename(short) for short, key in inside.items() if not CLASSIFIER.match(short)}
+    keys = {name: key for key, name in layers.items()}
     stored = {name: tensors[key] for name, key in keys.items()}
     units = [len({name.split("_")[1] for name in stored if name.startswith(f"stage{s}_")}) for s in (1, 2, 3, 4)]
     if not all(units) or np.ndim(stored.get("pre_fc1_weight", 0)) != 2:
@@ -107,8 +108,8 @@ def read_iresnet(path: Path, image_size: tuple[int, int] | None, pixels: PixelOp
         )
     convention = pixels.over(CONVENTION, path)
     model = fit_weights(_graph(units, stored), stored, convention, image_size, path)
-    refuse_left_over([key for name, key in keys.items() if name not in model.weights], path)
-    warn_unused(tensors.keys() - set(keys.values()), path)
+    refuse_left_over([key for key, name in layers.items() if name not in model.weights or keys[name] != key], path)
+    warn_unused(tensors.keys() - layers.keys(), path)
     return model, convention
 
 

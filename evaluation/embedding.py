@@ -14,8 +14,14 @@ from facemill.errors import FacemillError
 from facemill.terminal import progress
 
 
+def lengths(vectors: np.ndarray) -> np.ndarray:
+    """In float64: the squares of a deep, untrained network's embeddings overflow float32."""
+    return np.sqrt(np.einsum("...i,...i->...", vectors, vectors, dtype=np.float64))
+
+
 def unit(vectors: np.ndarray) -> np.ndarray:
-    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-20)
+    divisors = np.maximum(lengths(vectors), 1e-20).astype(np.result_type(vectors, np.float32))
+    return vectors / divisors[..., None]
 
 
 def embed_batches(

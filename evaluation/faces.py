@@ -135,13 +135,12 @@ class Runtime:
 
     def open(self, source: ModelSource) -> FaceModel:
         """Raises Collapsed for a model that gives all faces the same embedding."""
-        faces = self._open_onnx(source) if source.is_onnx else self._open_graph(source)
-        check_distinguishes(faces.embedder, faces.image_size, source.name, faces.convention)
-        return faces
+        return self._open_onnx(source) if source.is_onnx else self._open_graph(source)
 
     def _open_graph(self, source: ModelSource) -> FaceModel:
         model, convention = source.read()
         embedder = self.engine.embedder(model, self.engine.precision(self._precision))
+        check_distinguishes(embedder, model.graph.image_size, source.name, convention, model)
         return FaceModel(embedder, model.graph.image_size, convention, self._batch_size)
 
     def _open_onnx(self, source: ModelSource) -> FaceModel:
@@ -157,6 +156,7 @@ class Runtime:
         gpu = (self._gpu or self._launch.local_rank) if self._device != "cpu" and gpus() else None
         threads = self.engine.threads if self._launch.size > 1 else 0
         embedder = OnnxEmbedder(source.path, source.image_size, source.pixels, threads, gpu)
+        check_distinguishes(embedder, embedder.image_size, source.name, embedder.convention)
         return FaceModel(embedder, embedder.image_size, embedder.convention, self._batch_size)
 
 
@@ -173,4 +173,6 @@ def load(
 ) -> FaceModel:
     """Load anything that the commands take as --model."""
     source = find_model(os.fspath(model), image_size, PixelOptions.parse(input_mean, input_std, bgr))
-    return Runtime(engine, device, batch_size=batch_size, guest=True).open(source)
+    faces = Runtime(engine, device, batch_size=batch_size, guest=True).open(source)
+    log.info("%s: input %s", printable(source.name), faces.convention)
+    return faces

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from facemill.datasets.pairs import PairSet
-from facemill.evaluation.embedding import unit
+from facemill.evaluation.embedding import lengths, unit
 
 THRESHOLDS = np.arange(0, 4, 0.01)
 FARS = (1e-1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6)
@@ -103,7 +103,7 @@ def wilson_interval(share: float, count: int) -> Sequence[float]:
 
 def accuracy_figures(raw: np.ndarray, pairs: PairSet, folds: int = 10) -> dict[str, float]:
     """From the raw embeddings of the distinct images and their mirrors."""
-    figures = {"xnorm": float(np.linalg.norm(raw, axis=2)[:, pairs.pairs].mean(dtype=np.float64))}
+    figures = {"xnorm": float(lengths(raw)[:, pairs.pairs].mean())}
     for name, embeddings in (("accuracy", raw[0]), ("accuracy_flip", raw.sum(0))):
         accuracies = fold_accuracies(distances(embeddings, pairs.pairs), pairs.same, folds)
         figures |= {name: float(accuracies.mean()), f"{name}_std": float(accuracies.std())}

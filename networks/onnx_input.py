@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import onnx
+from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
 from facemill.errors import FacemillError
@@ -115,11 +116,10 @@ class _Trace:
         if op in ARITHMETIC:
             return ARITHMETIC[op](self.value(inputs[0]), self.value(inputs[1]))
         match op:
-            case "Constant":
-                held = onnx.helper.get_attribute_value(node.attribute[0])
-                return self.mean(
-                    held if isinstance(held, onnx.TensorProto) else numpy_helper.from_array(np.array(held))
-                )
+            case "Constant" if node.attribute[0].name == "value":
+                return self.mean(node.attribute[0].t)
+            case "Constant" if node.attribute[0].name in ("value_float", "value_floats"):
+                return Affine(0, float(np.mean(onnx.helper.get_attribute_value(node.attribute[0]))))
             case "Concat":
                 gain, offset = np.mean([self.value(name) for name in inputs], 0).tolist()
                 return Affine(gain, offset)
@@ -171,6 +171,10 @@ def _with_metadata(found: Convention, metadata: dict[str, str], given: PixelOpti
 
 def read_convention(path: Path, source: str, given: PixelOptions) -> Convention:
     """For the input called `source`, of a file that ONNX Runtime has loaded. `given` is not yet applied."""
-    proto = onnx.load(path, format="protobuf", load_external_data=False)
+    try:
+        proto = onnx.load(path, format="protobuf", load_external_data=False)
+        trace = _Trace(proto.graph, source, path.parent)
+    except (DecodeError, onnx.checker.ValidationError, ValueError, TypeError) as error:
+        raise FacemillError(f"{path} is damaged: {error}") from None
     metadata = {entry.key: entry.value for entry in proto.metadata_props}
-    return _with_metadata(_from_operators(_Trace(proto.graph, source, path.parent)), metadata, given, path)
+    return _with_metadata(_from_operators(trace), metadata, given, path)

@@ -60,8 +60,7 @@ def _out_of_range(node: Node) -> str | None:
         if isinstance(value, float) and math.isnan(value):
             return key
         if key in LEAST and isinstance(value, tuple):
-            usable = len(value) == 2 and all(LEAST[key] <= each <= LARGEST_WINDOW for each in value)
-            if not usable and not attrs.get("global_pool"):
+            if len(value) != 2 or not all(LEAST[key] <= each <= LARGEST_WINDOW for each in value):
                 return key
         elif key in LEAST and value < LEAST[key]:
             return key
@@ -169,6 +168,8 @@ class Translator:
         if op == "BatchNorm" and len(params) == 2:  # before MXNet 0.9 the statistics were not listed
             params += (f"{name}_moving_mean", f"{name}_moving_var")
         typed = {key: _typed(attrs[key], default) for key, default in OPERATORS[op].items() if key in attrs}
+        if typed.get("global_pool"):  # it has no window, whatever the file says
+            typed = {key: value for key, value in typed.items() if key not in ("kernel", "stride", "pad")}
         self._keep(Node(op, name, inputs, params, typed, frozen))
 
     def _emit(self, op: str, name: str, inputs: tuple[str, ...], **attrs: Any) -> str:

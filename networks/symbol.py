@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from facemill.errors import FacemillError
 from facemill.files import read_text
-from facemill.networks.graph import INPUT, Graph, Node
+from facemill.networks.graph import INPUT, LINEAR, Graph, Node
 from facemill.networks.spellings import Translator, whole_numbers
 
 SIZE_ATTRIBUTE = "__image_size__"  # on the input; MXNet keeps such attributes and ignores them
@@ -134,8 +134,8 @@ def _parse(document: dict[str, Any]) -> Symbol:
             attrs=attrs,
             frozen=FROZEN_ATTRIBUTE in attrs,
         )
-    if not translator.nodes:
-        raise FacemillError("the graph has no operators")
+    if not any(node.op in LINEAR for node in translator.nodes):
+        raise FacemillError("the graph has no convolution or fully connected layer before its embedding")
     variables = frozenset(entry["name"] for entry in entries if entry["op"] == "null")
     if not size:
         return Symbol(Graph(tuple(translator.nodes)), False, variables)

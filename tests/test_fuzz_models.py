@@ -7,6 +7,7 @@ import contextlib
 import json
 import os
 import random
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -16,13 +17,14 @@ from test_networks import save_zoo, spelled, zoo
 
 import facemill
 from facemill import FacemillError
+from facemill.engines import torch_weights
 from facemill.evaluation.templates import read_protocol, score_pairs
 from facemill.networks import backbones
 from facemill.networks.checkpoint import load_model, save_model
 from facemill.networks.graph import OPERATORS
 from facemill.networks.onnx_export import to_onnx
 from facemill.networks.params import read_params, write_params
-from facemill.networks.pixels import Convention, input_layers
+from facemill.networks.pixels import Convention, PixelOptions, input_layers
 
 ROUNDS = int(os.environ.get("FACEMILL_FUZZ_ROUNDS", "1"))
 NUMBERS = [0, 1, -1, 2, 3, 7, 255, 4096, 2**31 - 1, 2**32 - 1, 2**40, 2**63 - 1, -(2**63)]
@@ -169,6 +171,46 @@ def test_onnx(tmp_path):
         (tmp_path / "m.onnx").write_bytes(damaged_bytes(data, chance, 600) if chance.random() < 0.3 else data)
         with contextlib.suppress(FacemillError):
             assert np.isfinite(facemill.load(tmp_path / "m.onnx").embed(pictures(1), resize=True)).all()
+
+
+def test_pytorch_keys_and_shapes(monkeypatch, tmp_path):
+    """PyTorch parses the file itself, in another process; this damages what it hands over."""
+    units = [
+        f"layer{stage}.0.{layer}"
+        for stage in range(1, 5)
+        for layer in ("bn1", "conv1", "bn2", "prelu", "conv2", "bn3", "downsample.0", "downsample.1")
+    ]
+    shapes = replace(backbones.iresnet((1, 1, 1, 1), 4), image_size=(16, 16)).weight_shapes
+    keys = [f"{layer}.{part}" for layer in (*torch_weights.LAYERS, *units) for part in torch_weights.BATCH_NORM]
+    whole = {key: np.ones(shapes[name], np.float32) for key in keys if (name := torch_weights._rename(key)) in shapes}
+    monkeypatch.setattr(torch_weights, "_read_tensors", lambda _: tensors)
+    for chance in cases(300):
+        tensors, key = dict(whole), chance.choice([*whole, *["fc.weight", "features.weight"] * 20])
+        if chance.random() < 0.5:
+            values = tensors.pop(key) if chance.random() < 0.5 else tensors[key]
+            tensors[damaged_bytes(key.encode(), chance).decode("latin-1")] = values
+        else:
+            tensors[key] = np.ones(chance.choices([0, 1, 4, 64], k=chance.randrange(4)), np.float32)
+        with contextlib.suppress(FacemillError):
+            model, _ = torch_weights.read_iresnet(tmp_path / "m.pth", (16, 16), PixelOptions())
+            assert {name: values.shape for name, values in model.weights.items()} == shapes
+
+
+def test_deep_nesting_in_onnx_and_pytorch_files(tmp_path):
+    def field(number, content):
+        size, length = len(content), b""
+        while size > 127:
+            size, length = size >> 7, length + bytes([size & 127 | 128])
+        return bytes([number << 3 | 2]) + length + bytes([size]) + content
+
+    graph = b""
+    for _ in range(3000):  # a graph's node's attribute's graph
+        graph = field(1, field(5, field(6, graph)))
+    (tmp_path / "m.onnx").write_bytes(field(7, graph))
+    (tmp_path / "m.pth").write_bytes(b"\x80\x02" + b"]" * 200_000 + b"a" * 199_999 + b".")
+    for name in ("m.onnx", "m.pth"):
+        with pytest.raises(FacemillError, match=f"{name} is truncated or is not"):
+            facemill.load(tmp_path / name)
 
 
 def write_protocol(folder, **changed):

@@ -98,3 +98,7 @@ def test_identification(seed):
     assert figures["rank"] == {str(k): np.mean([rank <= k for _, rank in mated]) for k in (1, 5, 10, 20)}
     allowed = [t for t in [*scores.ravel(), 9] if np.mean(scores[mates < 0].max(1) >= t) <= 0.1]
     assert figures["tpir_at_fpir"]["1e-1"]["tpir"] == np.mean([r == 1 and s >= min(allowed) for s, r in mated])
+
+
+def test_very_long_embeddings_keep_their_direction():
+    np.testing.assert_allclose(unit(np.float32([[3e25, 4e25]])), [[0.6, 0.8]], rtol=1e-6)

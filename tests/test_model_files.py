@@ -321,6 +321,21 @@ def test_a_collapsed_model_is_refused_everywhere(faces, trained, tmp_path, kind)
     assert not list(tmp_path.glob("out*"))
 
 
+def test_a_model_whose_weights_withered_is_refused(trained, tmp_path):
+    model = load_model(trained / "model")
+    for name, factor in (
+        ("pre_fc1_weight", 1e-8),
+        ("fc1_moving_var", 1e-16),
+        ("fc1_moving_mean", 0),
+        ("pre_fc1_bias", 0),
+    ):
+        model.weights[name] *= np.float32(factor)
+    model.weights["fc1_beta"][:] = 0.05
+    save_model(tmp_path / "m", model)
+    with pytest.raises(FacemillError, match="gives all faces the same embedding"):
+        facemill.load(tmp_path / "m")
+
+
 def test_collapsed_pytorch_weights_are_refused(iresnet, tmp_path):
     torch.save(iresnet.state_dict() | {"fc.weight": torch.zeros(16, 25088)}, tmp_path / "m.pth")
     with pytest.raises(FacemillError, match=r"m\.pth gives all faces the same embedding"):
