@@ -20,10 +20,7 @@ BUILD_HOROVOD = mkdir -p $(VENV)/shim && echo 'import numpy; numpy.bool = bool' 
 	env PYTHONPATH="$(abspath $(VENV))/shim" HOROVOD_WITH_MXNET=1 HOROVOD_WITH_MPI=1 HOROVOD_WITHOUT_GLOO=1 \
 	HOROVOD_WITHOUT_PYTORCH=1 HOROVOD_WITHOUT_TENSORFLOW=1 $(1) \
 	$(PIP) install --no-cache-dir --no-build-isolation $(HOROVOD) && $(MEND_HOROVODRUN)
-
-# horovodrun imports MXNet too. Python runs this line at start-up, and it does nothing in any other program.
-MEND_HOROVODRUN = echo 'import sys; any(word.endswith("horovodrun") for word in sys.orig_argv[:2]) and \
-	vars(__import__("numpy")).setdefault("bool", bool)' > "$(SITE)/horovodrun-numpy.pth"
+MEND_HOROVODRUN = printf '\043!/bin/sh\nexec "%s" -m facemill.engines.horovodrun "$$@"\n' "$(BIN)/python" > "$(BIN)/horovodrun"
 
 .PHONY: demo test lint install install-gpu
 

@@ -7,7 +7,7 @@ import shutil
 
 import numpy as np
 import pytest
-from soak import soak
+from soak import KINDS, soak
 from support import TESTS, arrays, assert_same, checkpoints, cli, losses, metrics, steps, train, write_people
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
@@ -149,4 +149,5 @@ def test_a_checkpoint_of_format_version_1_keeps_loading(tmp_path, engine):
 
 
 def test_soak(tmp_path, engine):
-    assert soak(tmp_path, engine, kills=3, seed=0)["inside a save"] >= 1
+    struck, _ = soak(tmp_path, engine, count=len(KINDS), seed=0)
+    assert struck["kill_inside_a_save"] and struck["move_the_data"]

@@ -23,7 +23,8 @@ LEAST_STEPS_TO_JUDGE = 50
 def gives_distinct_embeddings(model: Model, images: list[np.ndarray], engine: Engine) -> bool:
     """Whether a model's embeddings of some different faces are finite, and not all the same."""
     try:
-        raw = engine.embedder(model)(np.stack(images))
+        with np.errstate(all="ignore"):
+            raw = engine.embedder(model)(np.stack(images))
     except Exception:  # as when the memory is full: then only the weights themselves can tell
         return not model.not_finite()
     return bool(np.isfinite(raw).all() and unit(raw.astype(np.float64)).var(0).sum() >= COLLAPSED_SPREAD)
