@@ -20,7 +20,9 @@ HASHING = ("EMPTY_DICT", "DICT", "EMPTY_SET", "FROZENSET")
 
 def _check_opcodes(data: mmap.mmap) -> None:
     """The unpickler allocates whatever a length or a memo's index asks for, so those are checked first."""
+    frame_end = 0
     while code := data.read(1):
+        in_frame = data.tell() <= frame_end
         if (opcode := OPCODES.get(code)) is None:
             raise ValueError(f"byte {data.tell() - 1} is no part of a pickle")
         argument: Any = None
@@ -33,12 +35,17 @@ def _check_opcodes(data: mmap.mmap) -> None:
             if data.tell() < len(data):
                 raise
             break
+        # The unpickler would skip the rest of the frame, and go on to read other opcodes than those checked here.
+        if in_frame and (data.tell() > frame_end or opcode.name == "FRAME"):
+            raise ValueError(f"the frame that ends at byte {frame_end:,} does not fit its content")
         if opcode.name == "STOP":
             return
         if opcode.name in HASHING:
             raise ValueError("it holds a dictionary or a set")
-        if opcode.name == "FRAME" and argument > len(data) - data.tell():
-            break
+        if opcode.name == "FRAME":
+            frame_end = data.tell() + argument
+            if frame_end > len(data):
+                break
         if opcode.name.endswith("PUT") and argument > len(data):
             raise ValueError(f"it numbers an object {argument:,}, in {len(data):,} bytes")
     raise EOFError(f"it ends after {len(data):,} bytes, in the middle of its data")

@@ -247,6 +247,8 @@ COSTLY_PICKLES = {
     "a large memo index": b"\x80\x02Nr\x00\x00\x00\x08.",
     "a large length": b"\x80\x05\x96" + struct.pack("<Q", 2**31) + b".",
     "a large frame": b"\x80\x04\x95" + struct.pack("<Q", 2**31) + b"N.",
+    "a length across a frame's end": b"\x80\x05\x95" + struct.pack("<Q", 200_008) + b"N0" * 100_000
+    + b"\x96" + bytes(8) + b"G\x00\x40" + bytes(6) + b".",
     "a deep key": b"\x80\x02}N" + b"\x85" * 10**6 + b"Ns.",
     "one string made bytes many times": b"\x80\x02c_codecs\nencode\nq\x00X" + struct.pack("<I", 10**6) + bytes(10**6)
     + b"N\x86q\x01(" + b"h\x00h\x01R" * 1001 + b"l]\x86.",
