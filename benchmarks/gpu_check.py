@@ -11,7 +11,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,7 @@ from facemill.engines.launch import Launch
 from facemill.networks.params import read_params
 
 BUDGET = 470  # seconds
+UNCAPTURED = "CUDA graphs are not used"
 Verdict = tuple[bool | None, str]  # None for a timing that there was no time left for
 
 
@@ -99,16 +100,20 @@ class Check:
         return True, "PyTorch's sync debug mode raised nothing"
 
     def race(self, ours: Line, plain: Line, images: int) -> Verdict:
-        mine, theirs = (images / self.measure(line, 3 if self.gpu else 1).seconds for line in (ours, plain))
-        return True, f"{mine:,.0f} img/s against {theirs:,.0f} for the plain baseline: {mine / theirs:.2f}x"
+        """On a GPU it fails if Facemill is the slower. A CPU's few small steps only show that both sides run."""
+        mine, theirs = (self.measure(line, 1) for line in (ours, plain))
+        ratio = theirs.seconds / mine.seconds
+        said = f"{images / mine.seconds:,.0f} img/s, {ratio:.2f}x the plain baseline"
+        if UNCAPTURED in mine.output:
+            return False, f"{said}; {UNCAPTURED}"
+        return ratio >= 1 or not self.gpu, said
 
-    def network(self, network: str, compiled: str = "off") -> Verdict:
+    def network(self, network: str, compiled: str = "off", precision: str = "auto") -> Verdict:
         batch, every = (128, 10) if self.gpu else (2, 1)
         flags = {"network": network, "batch_size": batch, "log_every": every, "compile": compiled, "epochs": 1000}
-        ours = self.line(f"{network}-{compiled}", val_targets="none", **flags)
-        return self.race(
-            ours, script("plain.py", "torch", network=network, classes=500, batch=batch, every=every), batch * every
-        )
+        ours = self.line(f"{network}-{compiled}-{precision}", val_targets="none", precision=precision, **flags)
+        plain = script("plain.py", "torch", network=network, classes=500, batch=batch, every=every)
+        return self.race(ours, plain, batch * every)
 
     def head(self, classes: int, size: int) -> Verdict:
         given = {"classes": classes, "ratio": 0.1, "batch": 512, "size": size}
@@ -118,19 +123,28 @@ class Check:
         given = {"dataset": inputs.packed(self.root, 500), "images": 8192 if self.gpu else 512}
         return self.race(script("parts.py", "loader", **given), script("plain.py", "loader", **given), given["images"])
 
-    def all(self) -> Iterator[tuple[str, Callable[[], Verdict]]]:
-        yield "a step against the CPU", self.against_the_cpu
-        yield "the demo, stopped and resumed", self.demo_with_a_stop
-        if self.gpu:
-            yield "no waiting for the device", self.no_waiting
-        for network in ("r50", "r100", "y1") if self.gpu else ("y1",):
-            yield f"{network}, eager", partial(self.network, network)
-        # At 10M classes the baseline's dense gradient needs a narrower embedding to fit a GPU of 16 GB.
-        for classes, size in ((10**6, 512), (10**7, 32)) if self.gpu else ((20_000, 64),):
-            yield f"head, {classes:,} x {size}, ratio 0.1", partial(self.head, classes, size)
-        yield "loader", partial(self.loader)
-        if self.gpu:
-            yield "r50, compiled", partial(self.network, "r50", "on")
+    def correctness(self) -> dict[str, Callable[[], Verdict]]:
+        checks = {
+            "a step against the CPU": self.against_the_cpu,
+            "the demo, stopped and resumed": self.demo_with_a_stop,
+        }
+        return checks | {"no waiting for the device": self.no_waiting} if self.gpu else checks
+
+    def timings(self) -> dict[str, Callable[[], Verdict]]:
+        """The most important first, since those that the time does not reach are skipped."""
+        if not self.gpu:
+            return {"y1": partial(self.network, "y1"), "head": partial(self.head, 20_000, 64), "loader": self.loader}
+        return {
+            "r50, compiled": partial(self.network, "r50", "on"),
+            "head, 1,000,000 x 512, ratio 0.1": partial(self.head, 10**6, 512),
+            "loader": self.loader,
+            "r50, eager": partial(self.network, "r50"),
+            "mbf, compiled": partial(self.network, "mbf", "on"),
+            "r100, compiled": partial(self.network, "r100", "on"),
+            "r50, eager in fp16": partial(self.network, "r50", precision="fp16"),
+            # The baseline's dense gradient needs a narrow embedding to fit a GPU of 16 GB.
+            "head, 10,000,000 x 32, ratio 0.1": partial(self.head, 10**7, 32),
+        }
 
 
 @click.command(help=__doc__)
@@ -141,11 +155,11 @@ def main(json_path: Path | None) -> None:
         os.environ["XDG_CACHE_HOME"] = root
         check = Check(Path(root))
         click.echo("On the GPU" if check.gpu else "No GPU that PyTorch can use: on the CPU, at small sizes")
-        for name, function in check.all():
+        for name, function in (check.correctness() | check.timings()).items():
             try:
                 passed, said = function()
             except Exception as error:
-                late = time.monotonic() > check.deadline and isinstance(function, partial)
+                late = time.monotonic() > check.deadline and name in check.timings()
                 passed, said = (None, "out of time") if late else (False, repr(error))
             results[name] = {"passed": passed, "result": said}
             click.echo(f"{'ok     ' if passed else 'skipped' if passed is None else 'FAILED '} {name}: {said}")

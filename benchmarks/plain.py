@@ -59,20 +59,22 @@ def eager(network: str | None, classes: int, ratio: float, batch: int, size: int
     from torch.nn import functional
 
     gpu = torch.cuda.is_available()
-    torch.set_default_device(device := "cuda" if gpu else "cpu")
+    device = torch.device("cuda" if gpu else "cpu")  # not the default device, whose hook would slow every call
     torch.backends.cudnn.benchmark = True
     size = NETWORKS[network] if network else size
     layers, forward = _modules(backbones.build(network, size)) if network else (torch.nn.PReLU(), lambda x: x + 0)
-    inputs = torch.randn(batch, 3, 112, 112) if network else torch.randn(batch, size, requires_grad=True)
-    centres = (torch.randn(classes, size).mul_(0.01)).requires_grad_()
+    layers.to(device)
+    inputs = torch.randn((batch, 3, 112, 112) if network else (batch, size), device=device, requires_grad=not network)
+    centres = torch.randn(classes, size, device=device).mul_(0.01).requires_grad_()
     optimiser = torch.optim.SGD([*layers.parameters(), centres], 0.1, 0.9, weight_decay=5e-4)
-    scaler, rows = torch.amp.GradScaler(device, enabled=gpu), torch.arange(batch)
+    scaler, rows = torch.amp.GradScaler(device.type, enabled=gpu), torch.arange(batch, device=device)
     for step in itertools.count():
-        labels, used = torch.randint(classes, (batch,)), centres
+        labels, used = torch.randint(classes, (batch,), device=device), centres
         if ratio < 1:
-            chosen = torch.rand(classes).index_fill_(0, labels, 2).topk(max(batch, int(classes * ratio)))[1].sort()[0]
+            priority = torch.rand(classes, device=device).index_fill_(0, labels, 2)
+            chosen = priority.topk(max(batch, int(classes * ratio))).indices.sort().values
             labels, used = torch.searchsorted(chosen, labels), centres[chosen]
-        with torch.autocast(device, enabled=gpu):
+        with torch.autocast(device.type, enabled=gpu):
             cosines = functional.linear(functional.normalize(forward(inputs)), functional.normalize(used))
         cosines = cosines.float().clamp(-0.9999, 0.9999)
         cosines[rows, labels] = (cosines[rows, labels].acos() + 0.5).cos()
@@ -83,9 +85,8 @@ def eager(network: str | None, classes: int, ratio: float, batch: int, size: int
         scaler.step(optimiser)
         scaler.update()
         optimiser.zero_grad()
-        value = loss.item()
         if step % every == 0:
-            print(f"Iter:{step}", value)
+            print(f"Iter:{step}", loss.item())
 
 
 @main.command()
