@@ -19,6 +19,8 @@ from facemill.evaluation.faces import Runtime
 from facemill.evaluation.models import find_model
 from facemill.terminal import printable
 from facemill.training import folder, store
+from facemill.training.scoreboard import read_rankings
+from facemill.training.upgrade import upgraded
 
 SHOWN = 10  # items of a list on the screen; --json has more
 
@@ -72,6 +74,13 @@ def _checkpoint(path: Path) -> dict[str, Any]:
     return {"whole": True, "step": state["step"], "images_seen": state["seen"], "score": state["score"]}
 
 
+def _best(checkpoints: store.Store) -> dict[str, str]:
+    state = checkpoints.latest_state()
+    rankings = read_rankings(upgraded(state, checkpoints)["scoreboard"]) if state else []
+    leaders = {",".join(ranking.names): ranking.entries[0] for ranking in rankings}
+    return {sets: f"{entry.score:.5f} ({checkpoints.path(entry.step).name})" for sets, entry in leaders.items()}
+
+
 def _run(path: Path) -> dict[str, Any]:
     config, checkpoints = folder.read_config(path), store.Store(path)
     shown = ("dataset", "num_classes", "network", "pretrained", "loss", "engine", "ranks", "max_update")
@@ -79,7 +88,7 @@ def _run(path: Path) -> dict[str, Any]:
         "kind": "run",
         **{name: config[name] for name in shown if config.get(name) is not None},
         "models": sorted(each.name.removesuffix("-0000.params") for each in path.glob("*-0000.params")),
-        "best": {",".join(sets): f"{top:.5f} ({at.name})" for sets, ((top, at), *_) in checkpoints.rankings().items()},
+        "best": _best(checkpoints),
         "checkpoints": {each.name: _checkpoint(each) for each in checkpoints.steps()},
     }
 

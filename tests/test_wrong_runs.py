@@ -8,6 +8,7 @@ import sys
 
 import numpy as np
 import pytest
+from PIL import Image
 from support import ROOT, TESTS, arrays, cli, metrics, mpirun, run, steps, train, train_flags, write_people
 
 from facemill import FacemillError
@@ -171,3 +172,11 @@ def test_a_run_of_format_1_goes_on_without_the_bad_image_that_it_met(tmp_path):
     path.write_text(json.dumps(manifest | {"checksum": store._content_checksum(manifest)}))
     train(fixture / "people", fixture / "run", "mxnet", config=fixture / "run.toml")
     assert steps(fixture / "run")[-1] == 7 and np.isfinite(arrays(fixture / "run")["centres"]).all()
+
+
+def test_a_run_of_format_1_goes_on_without_the_kinds_of_image_that_it_did_not_read(tmp_path):
+    fixture = shutil.copytree(TESTS / "fixtures/format-1", tmp_path / "fixture")
+    Image.fromarray(draw_face(0, 9)).save(fixture / "people/a/scan.tiff")
+    for length in (5, 7):
+        output = train(fixture / "people", fixture / "run", "mxnet", config=fixture / "run.toml", max_update=length)
+        assert "6 images of 3 classes" in output and steps(fixture / "run")[-1] == length

@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 USUAL_SETS = ("holdout", "lfw", "cfp_fp", "agedb_30")
 
 
-def _open(settings: Settings) -> Dataset:
+def _open(settings: Settings, begun_on: str | None) -> Dataset:
     name, preset = settings.dataset, DATASETS.get(settings.dataset)
     if name == "demo":
         return open_dataset(demo_folder())
@@ -44,7 +44,7 @@ def _open(settings: Settings) -> Dataset:
         return open_dataset(found)
     if not Path(name).exists() and name.replace("_", "").isalnum():
         raise FacemillError(f"{name} is no file or folder, and an {unknown('preset', name, ['demo', *DATASETS])}")
-    return open_dataset(Path(name), settings.person_depth)
+    return open_dataset(Path(name), settings.person_depth, begun_on=begun_on)
 
 
 def _check_labels(dataset: Dataset, settings: Settings) -> None:
@@ -76,11 +76,11 @@ def _refuse_other_data(what: object, mark: object, world: World) -> None:
         raise FacemillError(f"{what} is not the same data on rank {some(different)} as on rank 0")
 
 
-def open_training_set(settings: Settings, engine: Engine) -> Dataset:
+def open_training_set(settings: Settings, engine: Engine, begun_on: str | None) -> Dataset:
     """One rank of each host goes first, so that an index or the demo's faces are made only once."""
-    first = _open(settings) if engine.launch.local_rank == 0 else None
+    first = _open(settings, begun_on) if engine.launch.local_rank == 0 else None
     engine.world.barrier()
-    dataset = first or _open(settings)
+    dataset = first or _open(settings, begun_on)
     _refuse_other_data(dataset.path, dataset.fingerprint, engine.world)
     _check_labels(dataset, settings)
     return dataset

@@ -57,7 +57,7 @@ def refuse_foreign_files(folder: Path, is_ours: bool) -> None:
 
 
 def sweep(folder: Path) -> None:
-    """Remove what a killed job left half-written."""
-    for pattern in (f".*{files.PARTIAL}", f"*/.*{files.PARTIAL}"):
-        for path in folder.glob(pattern):
-            files.remove(path)
+    """Remove what a killed job left half-written. Only a job that holds the folder's lock writes checkpoints."""
+    files.sweep(folder)
+    for path in Store(folder).folder.glob(f".*{files.PARTIAL}"):
+        files.remove(path)

@@ -26,6 +26,10 @@ def _listing(dataset: Dataset) -> str:
     return f"{len(dataset)} images (fingerprint {dataset.fingerprint})"
 
 
+def fingerprint(stored: Identity) -> str:
+    return stored[DATASET].removesuffix(")").rpartition(" ")[2]
+
+
 def has_same_listing(dataset: Dataset, stored: Identity) -> bool:
     return stored[DATASET] == _listing(dataset)
 

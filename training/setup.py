@@ -18,6 +18,7 @@ from facemill.engines.launch import cores, launcher_process
 from facemill.engines.world import World
 from facemill.errors import FacemillError
 from facemill.networks.passes import freeze_batch_norm
+from facemill.settings import complete
 from facemill.training import capacity, data, folder, identity, pretrained, record, store
 from facemill.training.agreement import refuse_disagreement
 from facemill.training.bad_images import BadImages
@@ -27,7 +28,7 @@ from facemill.training.partial_fc import PartialFC
 from facemill.training.recipe import Recipe, plan
 from facemill.training.run import Run
 from facemill.training.scoreboard import Scoreboard, set_checksum
-from facemill.training.start import Start, find_start, settings_for_job, share_start
+from facemill.training.start import Start, defaults_of_run, find_start, share_start
 from facemill.training.stopping import StopRequests
 from facemill.training.text_log import text_log
 from facemill.training.trainer import Trainer
@@ -139,9 +140,10 @@ def _build(settings: Settings, engine: Engine, watchdog: Watchdog, stops: StopRe
     log_file = stack.enter_context(text_log(world.rank))
     _log_engine(settings, engine)
     refuse_disagreement(settings, engine)
-    settings, edition = settings_for_job(settings, world)
+    edition, begun_on = defaults_of_run(settings, world)
+    settings = complete(settings.typed, world.size, edition)
     root = Path(str(settings.models_root))
-    dataset = data.open_training_set(settings, engine)
+    dataset = data.open_training_set(settings, engine, begun_on)
     classes = len(dataset.classes)
     validation = data.open_validation_sets(settings, dataset, world)
 

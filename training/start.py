@@ -3,10 +3,9 @@
 Only rank 0 needs to see those files. It shares what it finds with the other ranks.
 """
 
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,6 +21,13 @@ from facemill.training import folder, identity, pretrained, store
 from facemill.training.upgrade import upgraded
 
 
+class Defaults(NamedTuple):
+    """A run keeps the edition of the defaults that it began with."""
+
+    edition: int
+    begun_on: str | None  # in edition 1, the dataset's fingerprint: a folder is then listed by that edition's rules
+
+
 @dataclass
 class Start:
     model: Model
@@ -34,19 +40,16 @@ class Start:
     centre_rows: np.ndarray | None = None  # the checkpoint's row for each class, unless that is the class's number
 
 
-def _began_in_edition_1(root: Path) -> bool:
-    for path in reversed(store.Store(root).steps()):
-        with suppress(store.Damaged):
-            return store.read_manifest(path)["state"].get("defaults", 1) == 1
-    return False
+def _listing_of_edition_1(root: Path) -> str | None:
+    """The fingerprint of the dataset of the run in a folder, if that run began with edition 1 of the defaults."""
+    state = store.Store(root).latest_state()
+    return identity.fingerprint(state["identity"]) if state and state.get("defaults", 1) == 1 else None
 
 
-def settings_for_job(settings: Settings, world: World) -> tuple[Settings, int]:
-    """The settings for this many ranks, with the defaults that the run began with, and the edition of those."""
+def defaults_of_run(settings: Settings, world: World) -> Defaults:
     root = Path(str(complete(settings.typed, edition=1).models_root))  # unless it is typed, it is named after the loss
-    older = world.gather_data(world.rank == 0 and _began_in_edition_1(root))[0]
-    edition = 1 if older else DEFAULTS_EDITION
-    return complete(settings.typed, world.size, edition), edition
+    begun_on = world.gather_data(_listing_of_edition_1(root) if world.rank == 0 else None)[0]
+    return Defaults(1 if begun_on else DEFAULTS_EDITION, begun_on)
 
 
 def _new_model(settings: Settings) -> Model:

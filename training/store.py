@@ -9,6 +9,7 @@ import logging
 import re
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -155,16 +156,12 @@ class Store:
         found = [path for path in self.folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
         return sorted(found, key=lambda path: int(path.name[5:]))
 
-    def rankings(self) -> dict[tuple[str, ...], list[tuple[float, Path]]]:
-        """The verified checkpoints, best first."""
-        scored = []
+    def latest_state(self) -> dict[str, Any] | None:
+        """That of the newest checkpoint whose manifest is whole. Its other files are not checked."""
         for path in reversed(self.steps()):
-            try:
-                if (score := read_manifest(path)["state"]["score"]) is not None:
-                    scored.append((score, path))
-            except Damaged:
-                continue
-        return {("all",): sorted(scored, key=lambda each: -each[0])} if scored else {}
+            with suppress(Damaged):
+                return read_manifest(path)["state"]
+        return None
 
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step:08d}"
