@@ -26,7 +26,8 @@ CLOSE_UP = 128  # its side
 CLOSE_UP_FILL = 0.65  # the share of that side that the face takes
 
 CLEAR_SCORE = 0.82  # things that are no faces reach 0.8
-PLAUSIBLE_SCORE = 0.75
+TURNED_SCORE = 0.88  # in the best of several turns they reach 0.86
+PLAUSIBLE_SCORE = 0.75  # enough to list the photo, if such a face is large
 UNMISTAKABLE_SCORE = 0.9  # in close-up. A face on its side stays under this, but one on its head may not
 DECISIVE_LEAD = 0.03  # of one turn's score over the next. With less, the next gets a second look
 TURN_PENALTY = 0.01  # by so much a turned close-up must beat the upright one
@@ -133,7 +134,7 @@ class _Search:
         self.photo, self.network = photo, network
         self.extent = np.array(photo.shape[1::-1])
         self.trusted: list[Face] = []  # the most dominant first
-        self.doubtful: list[Face] = []  # used only if there is no other
+        self.doubtful: list[Face] = []  # one is used only if it is prominent and none is trusted
 
     def dominance(self, face: Face) -> float:
         """Its area, discounted by its distance from the middle of the picture."""
@@ -151,17 +152,20 @@ class _Search:
                 break
             scale = finer
             self.scan(_view(self.photo, origin, self.extent, scale))
-        faces = self.trusted or sorted(self.doubtful, key=self.dominance, reverse=True)
+        faces = self.trusted or sorted(filter(self.is_prominent, self.doubtful), key=self.dominance, reverse=True)
         if not faces:
-            raise BadImage("no face was found")
+            raise BadImage("no clear face was found" if self.doubtful else "no face was found")
         best = faces[0]
-        rivals = [face for face in faces if not face.coincides(best)] + self.passed_over(best)
+        rivals = [face for face in faces + self.passed_over(best.turn) if not face.coincides(best)]
         return Finding(best, any(self.dominance(face) >= RIVAL_SHARE * self.dominance(best) for face in rivals))
 
-    def passed_over(self, best: Face) -> list[Face]:
-        """Doubtful faces that a person might well have chosen instead."""
+    def is_prominent(self, face: Face) -> bool:
+        return bool(face.size >= PROMINENT_SHARE * self.extent.max())
+
+    def passed_over(self, turn: int) -> list[Face]:
+        """Doubtful faces that a person might well have chosen, in a photo that is upright after `turn`."""
         large = (face for face in self.doubtful if face.size >= PROMINENT_SHARE / 2 * self.extent.max())
-        return [face for face in large if face.score >= PLAUSIBLE_SCORE and not face.coincides(best)]
+        return [face for face in large if face.turn == turn and face.score >= PLAUSIBLE_SCORE]
 
     def dominance_that_matters(self) -> float:
         """Below this, a further face would change neither which face wins nor whether it has a rival."""
@@ -183,13 +187,18 @@ class _Search:
 
     def examine(self, hit: Face) -> None:
         face = self.close_up(hit)
-        prominent = hit.turn == 0 and hit.size >= PROMINENT_SHARE * self.extent.max()
-        if face and (face.is_clear or prominent):
+        if face and self.is_convincing(hit, face):
             sightings = [face, *(known for known in self.trusted if known.coincides(face))]
             others = [known for known in self.trusted if not known.coincides(face)]
             self.trusted = sorted([*others, max(sightings, key=_merit)], key=self.dominance, reverse=True)
         elif hit.turn == 0:
             self.doubtful.append(face or hit)
+
+    def is_convincing(self, hit: Face, face: Face) -> bool:
+        """The smaller a face, and the more turns it took to see it, the likelier it is a chance pattern."""
+        if self.is_prominent(hit):
+            return hit.turn == 0 or face.is_clear
+        return face.is_clear if hit.turn == face.turn == 0 else face.score >= TURNED_SCORE
 
     def close_up(self, hit: Face) -> Face | None:
         """The face at a hit, in the turn that suits it best. Unless that is plain, a score is the mean of two looks."""
