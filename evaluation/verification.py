@@ -18,6 +18,7 @@ from facemill.evaluation.collapse import Collapsed
 from facemill.evaluation.crops import crop_warnings
 from facemill.evaluation.embedding import embed_pairs, unit
 from facemill.evaluation.faces import Runtime
+from facemill.evaluation.leaks import leak_warning, people_behind
 from facemill.evaluation.metrics import Result, all_figures, distances
 from facemill.evaluation.models import ModelSource, find_models
 from facemill.networks.pixels import PixelOptions
@@ -148,12 +149,15 @@ def command(
             refusals.append(str(error))
             continue
         known: dict[bytes, np.ndarray] = {}
+        trained_on = people_behind(source.path)
         first = source is sources[len(refusals)]  # of those that are scored
         if world.rank == 0:
             click.echo(f"loading {printable(source.name)}")
             echo_convention(model.convention)
         for pairs in sets:
             warnings = crop_warnings(pairs, model.image_size)
+            if leak := leak_warning(pairs.path, trained_on, source.name):
+                warnings.append(leak)
             for warning in warnings:
                 log.warning("%s", printable(warning))
             raw = embed_pairs(pairs, model.embedder, model.image_size, world, known, model.batch_size)
