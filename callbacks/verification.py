@@ -47,10 +47,14 @@ def _score(run: Run, model: Model) -> dict[str, Figures]:
     def embedder() -> Embedder:  # built inside `embed_pairs`, where a failure reaches all ranks
         return run.engine.embedder(model)
 
+    def embed(images: np.ndarray) -> np.ndarray:
+        run.share_cores()
+        return embedder()(images)
+
     found, known = {}, dict[bytes, np.ndarray]()
     for name, pairs in run.validation.items():
         try:
-            raw = embed_pairs(pairs, lambda images: embedder()(images), model.graph.image_size, run.world, known)
+            raw = embed_pairs(pairs, embed, model.graph.image_size, run.world, known)
             found[name] = _figures(raw, pairs, run.world)
         except FacemillError as error:  # raised on all ranks alike
             log.error("Verification on %s failed at step %d, and training goes on: %s", name, run.step, error)

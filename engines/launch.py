@@ -61,7 +61,7 @@ def host_memory(launch: Launch) -> int:
     return min([psutil.virtual_memory().total, *map(int, _limit("memory.max"))]) // launch.local_size
 
 
-def _threads_per_core() -> int:
+def threads_per_core() -> int:
     return max(1, (psutil.cpu_count() or 1) // (psutil.cpu_count(logical=False) or psutil.cpu_count() or 1))
 
 
@@ -70,10 +70,15 @@ def _launcher_cpus(launch: Launch) -> set[int]:
     return os.sched_getaffinity(launcher.pid if launcher else os.getppid() if launch.launcher else 0)
 
 
+def cpus_of_job(launch: Launch) -> set[int]:
+    """Those that this host's ranks have between them."""
+    return _launcher_cpus(launch) | os.sched_getaffinity(0)
+
+
 def _unpin(launch: Launch) -> None:
     """Open MPI pins each rank of a small job to one core, with its loader and NCCL threads, and idles the rest."""
     mine, launchers = os.sched_getaffinity(0), _launcher_cpus(launch)
-    pinned = len(mine) <= _threads_per_core() and len(mine) * launch.local_size < len(launchers)
+    pinned = len(mine) <= threads_per_core() and len(mine) * launch.local_size < len(launchers)
     if launch.launcher == "mpirun" and pinned:
         for thread in psutil.Process().threads():
             os.sched_setaffinity(thread.id, launchers)
@@ -82,7 +87,7 @@ def _unpin(launch: Launch) -> None:
 def cores(launch: Launch) -> int:
     """This rank's share of the host's cores."""
     mine = os.sched_getaffinity(0)
-    cpus = min(len(mine), len(_launcher_cpus(launch) | mine) // launch.local_size) // _threads_per_core()
+    cpus = min(len(mine), len(cpus_of_job(launch)) // launch.local_size) // threads_per_core()
     if len(quota := _limit("cpu.max")) == 2:
         cpus = min(cpus, int(quota[0]) // int(quota[1]) // launch.local_size)
     return max(1, cpus)

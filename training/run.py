@@ -16,6 +16,7 @@ from facemill.default import Settings
 from facemill.engines.arrays import Array
 from facemill.engines.base import Engine
 from facemill.engines.buckets import Layout
+from facemill.engines.turns import Turns
 from facemill.errors import FacemillError
 from facemill.networks.graph import Graph, Model
 from facemill.training.agreement import Requests, agree
@@ -78,6 +79,7 @@ class Run:
     bad_images: BadImages
     stops: StopRequests
     watchdog: Watchdog
+    turns: Turns | None
     closing: ExitStack  # unwound when the job ends, however it ends
     origin: dict[str, Any]  # what tells this run from others; it goes into each checkpoint as it is
     step: int = 0  # steps taken
@@ -140,6 +142,11 @@ class Run:
         """Have all ranks save after the next step. Any one rank may ask."""
         self._requests.save = True
 
+    def share_cores(self) -> None:
+        """Call between pieces of heavy work, so that another job on the same cores gets its turn."""
+        if self.turns:
+            self.turns.take()
+
     def _fail_with(self, error: Exception, work: str) -> None:
         if isinstance(error, FacemillError):
             self.fail(str(error))
@@ -169,6 +176,7 @@ class Run:
     def advance(self) -> None:
         """Take one step, unless the ranks agree on a `failure`."""
         started = time.perf_counter()
+        self.share_cores()
         batch = self._next_batch()
         labels = self.agree(batch)
         if self.failure:

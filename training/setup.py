@@ -15,6 +15,7 @@ from facemill.engines.arrays import NumpyArrays
 from facemill.engines.base import Engine
 from facemill.engines.choice import gpu_obstacle, gpus
 from facemill.engines.launch import cores, launcher_process
+from facemill.engines.turns import turns_for
 from facemill.engines.world import World
 from facemill.errors import FacemillError
 from facemill.networks.passes import freeze_batch_norm
@@ -36,6 +37,7 @@ from facemill.training.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 FP16_LOSS_SCALE = 4096.0
+LONGEST_WAIT = 10.0  # seconds, for a turn on the cores
 
 
 def _place_in_run(settings: Settings, start: Start, ranks: int) -> tuple[int, int]:
@@ -158,6 +160,8 @@ def _build(settings: Settings, engine: Engine, watchdog: Watchdog, stops: StopRe
     if seen >= recipe.total and world.rank == 0:
         record.refuse_unused_settings(root, settings, step)
     stream = data.open_stream(dataset, settings, start.model.graph.image_size, world)
+    longest_wait = min(LONGEST_WAIT, settings.stall_timeout / 4)
+    turns = turns_for(engine.launch, engine.threads, longest_wait) if engine.gpu is None else None
     run = Run(
         settings=settings,
         recipe=recipe,
@@ -172,6 +176,7 @@ def _build(settings: Settings, engine: Engine, watchdog: Watchdog, stops: StopRe
         bad_images=_build_bad_images(settings, stream, start, world),
         stops=stops,
         watchdog=watchdog,
+        turns=turns and stack.enter_context(closing(turns)),
         closing=stack,
         origin={
             "identity": identity.identity(settings, dataset),
