@@ -81,7 +81,7 @@ LOSSES = {
 
 
 def setting(default: Any, text: str, **limits: Any) -> Any:
-    """A default and its help text. The limits are `choices`, `least`, `above` and `most`."""
+    """A default and its help. The limits are `choices`, `least`, `above` and `most`; a switch may name its `opposite`."""
     return field(default=default, metadata={"help": text, **limits})
 
 
@@ -116,6 +116,9 @@ class Settings:
     freeze_bn: bool = setting(False, "Use BatchNorm's running statistics in training, and leave them as they are.")
     pretrained: str | None = setting(None, "A MODEL to fine-tune.")
     image_size: tuple[int, ...] | None = setting(None, "Height,width of a pretrained model, if it cannot be inferred.")
+    input_mean: tuple[float, ...] | None = setting(None, "R[,G,B] taken from each pixel (0 to 255) for a model's file.")
+    input_std: tuple[float, ...] | None = setting(None, "R[,G,B] that each pixel is then divided by.")
+    bgr: bool | None = setting(None, "The colour order that a model's file takes.", opposite="rgb")
     pretrained_centres: str | None = setting(None, "Folder of InsightFace's RANK_centers.param files, to go on from.")
     start_step: int | None = setting(None, "The step that InsightFace's run had reached.", least=0)
 

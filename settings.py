@@ -99,9 +99,9 @@ def _check(values: dict[str, Any]) -> None:
         raise FacemillError(f"--lr-steps must rise: {','.join(map(str, steps))}")
     if given("pretrained_centres") and not (given("pretrained") and given("start_step")):
         raise FacemillError("--pretrained-centres needs --pretrained, and --start-step: those files hold no step")
-    for name in ("start_step", "image_size"):
+    for name in ("start_step", "image_size", "input_mean", "input_std", "bgr"):
         if given(name) and not given("pretrained"):
-            raise FacemillError(f"{flag(name)} needs --pretrained. A Facemill run resumes by itself.")
+            raise FacemillError(f"{flag(name)} describes a pretrained model, so it needs --pretrained")
     if given("image_size") and len(values["image_size"]) != 2:
         raise FacemillError("--image-size must be height,width")
     if values.get("dropout") and given("pretrained"):

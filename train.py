@@ -34,7 +34,6 @@ def callbacks(own: list[Callback], rank: int) -> list[Callback]:
 
 @click.command("train")
 @click.option("--config", type=FILE, help="A TOML file of settings. Flags win over it.")
-@click.option("--local-rank", "--local_rank", hidden=True, expose_value=False)  # torch.distributed.launch adds it
 @setting_options
 def command(config: Path | None, **flags: Any) -> None:
     """Train a face-recognition model, or resume the run in --models-root. With no arguments, run the demo."""

@@ -52,7 +52,8 @@ def _setting_option(name: str) -> Decorator:
     field, wanted = FIELDS[name], kind(name)
     text = field.metadata["help"] + ("" if field.default in (None, ()) else f"  [default: {field.default}]")
     if wanted is bool:
-        return click.option(f"{flag(name)}/--no-{flag(name)[2:]}", default=None, help=text)
+        opposite = flag(field.metadata.get("opposite", f"no_{name}"))
+        return click.option(f"{flag(name)}/{opposite}", default=None, help=text)
     metavar = "|".join(field.metadata.get("choices", ())) or {int: "N", float: "X", str: "TEXT"}.get(wanted, "A,B")
     return click.option(flag(name), metavar=metavar, help=text)
 
@@ -74,11 +75,7 @@ def pixel_options(function: Callable[..., Any]) -> Callable[..., Any]:
     def with_pixels(input_mean: str | None, input_std: str | None, bgr: bool | None, **others: Any) -> Any:
         return function(pixels=PixelOptions.parse(input_mean, input_std, bgr), **others)
 
-    return options(
-        click.option("--input-mean", metavar="R[,G,B]", help="Taken from each pixel (0 to 255) for the model's file."),
-        click.option("--input-std", metavar="R[,G,B]", help="What each pixel is then divided by."),
-        click.option("--bgr/--rgb", default=None, help="The colour order that the model's file takes."),
-    )(with_pixels)
+    return options(*map(_setting_option, ("input_mean", "input_std", "bgr")))(with_pixels)
 
 
 def echo_convention(convention: Convention) -> None:
@@ -128,6 +125,11 @@ def _explain(error: BaseException) -> tuple[str, int]:
     return "".join(traceback.format_exception(error)), 1
 
 
+def _without_local_rank(arguments: list[str]) -> list[str]:
+    """`python -m torch.distributed.launch` puts this flag first. The same number is in the environment."""
+    return arguments[1:] if arguments and arguments[0].startswith(("--local-rank=", "--local_rank=")) else arguments
+
+
 def run_command(command: click.Command) -> NoReturn:
     """Run a command. If it fails under a launcher, one rank speaks and the whole job ends."""
     logging.basicConfig(format="%(message)s")
@@ -137,7 +139,7 @@ def run_command(command: click.Command) -> NoReturn:
     if launch.size == 1:  # end as on Ctrl-C, so that half-written output is removed
         signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        sys.exit(command.main(standalone_mode=False))
+        sys.exit(command.main(_without_local_rank(sys.argv[1:]), standalone_mode=False))
     except (Exception, KeyboardInterrupt) as error:
         message, status = _explain(error)
     # Most errors strike all ranks. The later ranks wait their turn, and the launcher ends them once one has left.

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from facemill import files
-from facemill.commands.common import FOLDER, depth_option, json_option, size_option
+from facemill.commands.common import FOLDER, depth_option, json_option, pixel_options, size_option
 from facemill.datasets.audit import audit_dataset, audit_pairs
 from facemill.datasets.lists import LIST_SUFFIXES
 from facemill.datasets.pairs import find_pairs, read_pairs
@@ -17,6 +17,7 @@ from facemill.errors import FacemillError
 from facemill.evaluation.crops import crop_warnings
 from facemill.evaluation.faces import Runtime
 from facemill.evaluation.models import find_model
+from facemill.networks.pixels import PixelOptions
 from facemill.terminal import printable
 from facemill.training import folder, store
 from facemill.training.scoreboard import read_rankings
@@ -48,15 +49,17 @@ def _pairs(path: Path) -> dict[str, Any]:
     return audit_pairs(pairs) | {"warnings": warnings}
 
 
-def _model(spec: str, image_size: tuple[int, ...] | None) -> dict[str, Any]:
-    source = find_model(spec, image_size)
+def _model(spec: str, image_size: tuple[int, ...] | None, pixels: PixelOptions) -> dict[str, Any]:
+    source = find_model(spec, image_size, pixels)
     if source.is_onnx:
         faces = Runtime(device="cpu").open(source)
-        return {"kind": "ONNX model", "image_size": faces.image_size, "embedding_size": faces.embedding_size}
-    model = source.load()
+        sizes = {"image_size": faces.image_size, "embedding_size": faces.embedding_size}
+        return {"kind": "ONNX model", "input": str(faces.convention), **sizes}
+    model, convention = source.read()
     return {
         "kind": "model",
         "model": source.name,
+        "input": str(convention),
         "image_size": model.graph.image_size,
         "embedding_size": model.graph.embedding_size,
         "parameters": model.graph.parameter_count,
@@ -118,6 +121,7 @@ def _lines(report: dict[str, Any], indent: str = "") -> Iterator[str]:
 @click.option("--val-targets", help="Which of those sets; else all.")
 @depth_option
 @size_option
+@pixel_options
 @json_option
 def command(
     path: str,
@@ -125,6 +129,7 @@ def command(
     val_targets: str | None,
     person_depth: int | None,
     image_size: tuple[int, ...] | None,
+    pixels: PixelOptions,
     json_path: Path | None,
 ) -> None:
     """Describe and check a dataset, a pair set, a model, a run folder or a checkpoint."""
@@ -139,7 +144,7 @@ def command(
     elif (place.is_dir() and not holds_model) or place.suffix.lower() in (".rec", *LIST_SUFFIXES):
         report = _dataset(place, person_depth, data_dir, val_targets)
     else:
-        report = _model(path, image_size)
+        report = _model(path, image_size, pixels)
     click.echo("\n".join(map(printable, _lines(report))))
     if json_path:
         files.write_json(json_path, report)

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from facemill.commands.common import EXISTING, FOLDER, OUTPUT_FILE, align_options, overwrite_option
-from facemill.datasets.align import SIZE, Cropper
+from facemill.datasets.align import SIZE, Cropper, Remarks
 from facemill.datasets.images import BadImage, decode, encode, is_portable, read_file
 from facemill.datasets.pairs import write_pairs
 from facemill.datasets.parallel import ordered_map
@@ -44,18 +44,22 @@ def command(
     else:
         pairs = read_pair_list(source, images or source.parent)
     places = {path: pair.place for pair in reversed(pairs) for path in pair[:2]}
-    sizes = set()
+    sizes, remarks = set(), Remarks()
 
     def prepare(path: str) -> bytes | None:
         try:
             image = decode(data := read_file(path))
         except BadImage as error:
             raise FacemillError(f"{places[path]}: {path}: {error}") from None
-        try:
-            crop = cropper(image) if align else image
-        except BadImage as error:
-            log.warning("left out %s: %s", printable(path), error)
-            return None
+        crop = image
+        if align:
+            try:
+                found = cropper.crop(image)
+            except BadImage as error:
+                log.warning("left out %s: %s", printable(path), error)
+                return None
+            remarks.add(path, found)
+            crop = found.pixels
         sizes.add(crop.shape[:2])
         return data if crop is image and is_portable(data) else encode(crop)
 
@@ -67,6 +71,8 @@ def command(
     write_pairs(output, [usable[path] for pair in kept for path in pair[:2]], [pair.same for pair in kept])
     matching = sum(pair.same for pair in kept)
     click.echo(f"Wrote {printable(output)}: {len(kept):,} pairs ({matching:,} matching) of {len(usable):,} images")
+    for line in remarks.lines():
+        click.echo(line)
     if len(kept) < len(pairs):
         log.warning("%d pairs are left out with those images, so scores are not the protocol's", len(pairs) - len(kept))
     if matching in (0, len(kept)):

@@ -21,7 +21,7 @@ from facemill.terminal import printable
 
 log = logging.getLogger(__name__)
 PROBES = 4
-# Of the spread: how far a unit embedding lies from the mean of them all, at most. Working models have 0.3 to 1.
+# Of the radius. Working models have 0.3 to 1.
 IDENTICAL = 3e-7  # float32's rounding
 COLLAPSED = 0.02  # every cosine is above 0.999
 NARROW = 0.05  # no pair is as far apart as verification's first threshold
@@ -36,6 +36,12 @@ class Collapsed(FacemillError):
 def probe_faces(size: Size) -> np.ndarray:
     """Drawn faces of different people."""
     return np.stack([fit(draw_face(person, 0), size, resize=True) for person in range(PROBES)])
+
+
+def radius(raw: np.ndarray) -> float:
+    """How far a unit embedding lies from the mean of them all, at most."""
+    directions = unit(raw.astype(np.float64))
+    return float(lengths(directions - directions.mean(0)).max())
 
 
 def _may_be_young(raw: np.ndarray, model: Model | None) -> bool:
@@ -56,14 +62,12 @@ def check_distinguishes(
         raise FacemillError(f"{name} cannot be run: {str(error).strip()[-300:]}") from None
     if not np.isfinite(raw).all():
         raise Collapsed(f"{name} gives embeddings that are not finite, so it is of no use.")
-    directions = unit(raw.astype(np.float64))
-    spread = lengths(directions - directions.mean(0)).max()
-    if spread < (IDENTICAL if _may_be_young(raw, model) else COLLAPSED):
+    if radius(raw) < (IDENTICAL if _may_be_young(raw, model) else COLLAPSED):
         cause = "Its training has collapsed, most often from too high a learning rate"
         if not (convention.scales_itself and convention.is_raw):
             cause += f", or its input is not {convention.described}: see {FLAGS}"
         raise Collapsed(f"{name} gives all faces the same embedding, so it can tell no one apart. {cause}.")
-    if spread < NARROW:
+    if radius(raw) < NARROW:
         log.warning(
             "%s gives nearly the same embedding to all faces, as a network does after only a few steps of training, "
             "so expect scores at chance",

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import arrays, metrics, steps, train, write_people
+from support import arrays, metrics, pictures, steps, train, write_people
 
 import facemill
 from facemill import FacemillError
@@ -57,3 +57,12 @@ def test_a_run_of_the_original_scripts_goes_on(mx, trained, tmp_path, engine):
         (502, pytest.approx(0.01)),
     ]
     assert steps(tmp_path / "run") == [502] and arrays(tmp_path / "run")["centres"].shape == (5, 64)
+
+
+def test_the_input_convention_is_built_into_the_fine_tuned_model(faces, trained, tmp_path, engine):
+    options = {"pretrained": trained, "network": "tiny", "backbone_lr": 0, "freeze_bn": True}
+    assert "Model input: BGR" in train(faces, tmp_path, engine, bgr=True, max_update=1, **options)
+    expected = facemill.load(trained).embedder(pictures()[..., ::-1].copy())
+    np.testing.assert_allclose(facemill.load(tmp_path).embedder(pictures()), expected, atol=1e-3)
+    with pytest.raises(FacemillError, match="--bgr was True and is now False"):
+        train(faces, tmp_path, engine, rgb=True, max_update=2, **options)

@@ -7,27 +7,25 @@ import numpy as np
 
 from facemill.default import Settings
 from facemill.engines.base import Engine
-from facemill.evaluation.embedding import unit
+from facemill.evaluation.collapse import probe_faces, radius
 from facemill.networks.graph import Model
 from facemill.training.metrics import Metrics
 from facemill.training.trainer import Outcome
 
 log = logging.getLogger(__name__)
-# Spread is the unit embeddings' mean squared distance from their mean. A batch of a sound run has about 1.
-NARROW_SPREAD = 0.1  # of a training batch, under which the model is tried
-COLLAPSED_SPREAD = 0.01  # in that trial: most distances are then under verification's first thresholds
+NARROW_SPREAD = 0.1  # of a training batch, under which the model is tried. A sound run has about 1.
+COLLAPSED_RADIUS = 0.1  # in that trial: the faces' cosine to their mean is then above 0.995
 NARROW_STEPS = 20  # in a row, before the first trial; each later one waits twice as long
 LEAST_STEPS_TO_JUDGE = 50
 
 
-def gives_distinct_embeddings(model: Model, images: list[np.ndarray], engine: Engine) -> bool:
-    """Whether a model's embeddings of some different faces are finite, and not all the same."""
+def gives_distinct_embeddings(model: Model, engine: Engine) -> bool:
     try:
         with np.errstate(all="ignore"):
-            raw = engine.embedder(model)(np.stack(images))
+            raw = engine.embedder(model)(probe_faces(model.graph.image_size))
     except Exception:  # as when the memory is full: then only the weights themselves can tell
         return not model.not_finite()
-    return bool(np.isfinite(raw).all() and unit(raw.astype(np.float64)).var(0).sum() >= COLLAPSED_SPREAD)
+    return bool(np.isfinite(raw).all() and radius(raw) >= COLLAPSED_RADIUS)
 
 
 class Health:

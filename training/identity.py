@@ -13,8 +13,8 @@ from facemill.datasets.sets import Dataset
 from facemill.datasets.spot_checks import Spot, missing_spots
 from facemill.default import Settings
 from facemill.errors import FacemillError, some
-from facemill.evaluation.models import find_model
 from facemill.networks.graph import Model
+from facemill.training.pretrained import find_pretrained
 
 log = logging.getLogger(__name__)
 DATASET, CLASS_COUNT, PRETRAINED = "the dataset", "the class count", "--pretrained"
@@ -42,6 +42,9 @@ def identity(settings: Settings, dataset: Dataset) -> Identity:
         "--embedding-size": None if settings.pretrained else settings.embedding_size,
         "--dropout": settings.dropout,
         PRETRAINED: settings.pretrained,
+        "--input-mean": settings.input_mean and list(settings.input_mean),
+        "--input-std": settings.input_std and list(settings.input_std),
+        "--bgr": settings.bgr,
         "--loss": settings.loss,
         "--seed": settings.seed,
     }
@@ -56,7 +59,7 @@ def weights_checksum(model: Model) -> int:
 
 def _checksum_of(spec: str, settings: Settings) -> int | None:
     try:
-        return weights_checksum(find_model(spec, settings.image_size).load())
+        return weights_checksum(find_pretrained(spec, settings).load())
     except FacemillError:
         return None
 

@@ -11,11 +11,12 @@ from facemill.default import Settings
 from facemill.engines.base import Engine
 from facemill.errors import FacemillError, some
 from facemill.evaluation.embedding import embed_batches, unit
-from facemill.evaluation.models import find_model
+from facemill.evaluation.models import ModelSource, find_model
 from facemill.networks import backbones
 from facemill.networks.checkpoint import assemble
 from facemill.networks.graph import Model
 from facemill.networks.params import read_params
+from facemill.networks.pixels import PixelOptions
 from facemill.training.centres import WEIGHT, Centres
 
 log = logging.getLogger(__name__)
@@ -23,10 +24,16 @@ IMAGES_PER_CENTRE = 16
 CLASSES_AT_A_TIME = 4096
 
 
+def find_pretrained(spec: str, settings: Settings) -> ModelSource:
+    pixels = PixelOptions.parse(settings.input_mean, settings.input_std, settings.bgr)
+    return find_model(spec, settings.image_size, pixels)
+
+
 def load_pretrained(settings: Settings) -> Model:
     """The model with its own graph. A --network or --embedding-size beside it must agree with it."""
-    source = find_model(str(settings.pretrained), settings.image_size)
-    model = source.load()
+    source = find_pretrained(str(settings.pretrained), settings)
+    model, convention = source.read()
+    log.info("Model input: %s", convention)
     size = model.graph.embedding_size
     if settings.embedding_size not in (None, size):
         raise FacemillError(f"{source.path} has embeddings of {size}, not --embedding-size {settings.embedding_size}")
@@ -34,7 +41,8 @@ def load_pretrained(settings: Settings) -> Model:
         named = backbones.build(settings.network, size)
         try:
             assemble(named, model.weights, source.path)
-            if extra := model.weights.keys() - named.weight_shapes.keys():
+            for_input = {name for node in model.graph.nodes if node.frozen for name in node.params}
+            if extra := model.weights.keys() - named.weight_shapes.keys() - for_input:
                 raise FacemillError(f"It also has: {some(sorted(extra), 30)}.")
         except FacemillError as error:
             raise FacemillError(

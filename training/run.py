@@ -30,7 +30,6 @@ from facemill.training.trainer import Outcome, Trainer
 from facemill.training.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
-TRIAL_IMAGES = 8
 
 
 class Callback:
@@ -100,9 +99,6 @@ class Run:
         self.saving = False
         self._requests = Requests()  # this rank's, for the next agreement
         self._pending: list[Array] = []
-        stream = self.loader.stream  # the images are kept, since the dataset may be gone when they are needed
-        spots = stream.spots[:: max(1, len(stream.spots) // TRIAL_IMAGES)]
-        self._trial_images = [image for spot in spots if (image := stream.image_if_usable(spot.place)) is not None]
         if self.resumed:
             self.trainer.restore(self.resumed["trainer"])
             self.metrics.restore(self.resumed["metrics"])
@@ -227,7 +223,7 @@ class Run:
         if not self.health.in_doubt:
             return True
         model, _ = self.models()
-        good = self.trainer.head.centres.finite() and gives_distinct_embeddings(model, self._trial_images, self.engine)
+        good = self.trainer.head.centres.finite() and gives_distinct_embeddings(model, self.engine)
         return all(self.world.gather_data(good))
 
     def state(self) -> dict[str, Any]:
