@@ -81,7 +81,10 @@ LOSSES = {
 
 
 def setting(default: Any, text: str, **limits: Any) -> Any:
-    """A default and its help. The limits are `choices`, `least`, `above` and `most`; a switch may name its `opposite`."""
+    """A default and its help text. The limits are `choices`, `least`, `above` and `most`.
+
+    A switch may name its `opposite` flag.
+    """
     return field(default=default, metadata={"help": text, **limits})
 
 

@@ -7,6 +7,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import count, product
 from pathlib import Path
@@ -118,6 +119,24 @@ def train(bench: Bench) -> None:
                 line = facemill("train", dataset=dataset, network=network, models_root=bench.fresh(), **flags)
                 ours = measure(mpirun(ranks, line) if ranks > 1 else line, bench.steps)
                 bench.add(f"train {network}, {ranks} x {batch}", engine, ours, peer, batch * ranks, precision)
+
+
+@group
+def sharing(bench: Bench) -> None:
+    """The slower of two jobs on the same cores, against one alone. A timed stretch spans several turns."""
+
+    def job(engine: str) -> Timing:
+        flags = {"network": "tiny", "batch_size": bench.batch, "log_every": 50, "epochs": 1000, "compile": "off"}
+        line = facemill(
+            "train", dataset=inputs.packed(bench.root, 500), engine=engine, models_root=bench.fresh(), **flags
+        )
+        return measure(line, bench.steps)
+
+    for engine in bench.engines:
+        alone = job(engine)
+        with ThreadPoolExecutor(2) as pool:
+            slower = max(pool.map(job, [engine] * 2), key=lambda timing: timing.seconds)
+        bench.add("train tiny beside another job", engine, slower, ("alone", alone), 50 * bench.batch)
 
 
 def _head(bench: Bench, engine: str, classes: int, ratio: float, batch: int, size: int, with_peer: bool) -> None:

@@ -1,5 +1,6 @@
 """Users' own callbacks, and keeping a callback's failure from costing the run."""
 
+import copy
 import importlib
 import inspect
 import json
@@ -32,6 +33,7 @@ class Guarded(Callback):
 
     def __init__(self, inner: Callback) -> None:
         self.inner, self.failed = inner, False
+        self._latest_state: Any = None
 
     @property
     def name(self) -> str:
@@ -42,6 +44,7 @@ class Guarded(Callback):
         return self.inner.has_state
 
     def start(self, run: Run) -> None:
+        self._run = run
         self.inner.start(run)
 
     def _call(self, event: str, run: Run) -> None:
@@ -70,11 +73,13 @@ class Guarded(Callback):
         self._call("finish", run)
 
     def state(self) -> Any:
+        """If the callback has no state to give, the checkpoint gets its latest one, and the run stops."""
         try:
-            return json.loads(json.dumps(self.inner.state()))
-        except Exception:
-            log.exception("The state of the callback %s is not JSON data, so it is not saved", self.name)
-            return None
+            self._latest_state = json.loads(json.dumps(self.inner.state()))
+        except Exception as error:
+            self._run.fail(f"the state of the callback {self.name} is not JSON data: {error!r}")
+        return self._latest_state
 
     def restore(self, state: Any) -> None:
+        self._latest_state = copy.deepcopy(state)
         self.inner.restore(state)

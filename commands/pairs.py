@@ -4,10 +4,11 @@ import logging
 from pathlib import Path
 
 import click
+import numpy as np
 
 from facemill.commands.common import EXISTING, FOLDER, OUTPUT_FILE, align_options, overwrite_option
 from facemill.datasets.align import SIZE, Cropper, Remarks
-from facemill.datasets.images import BadImage, decode, encode, is_portable, read_file
+from facemill.datasets.images import BadImage, decode, encode, fit, is_portable, read_file
 from facemill.datasets.pairs import write_pairs
 from facemill.datasets.parallel import ordered_map
 from facemill.datasets.protocols import read_cfp, read_pair_list
@@ -44,38 +45,38 @@ def command(
     else:
         pairs = read_pair_list(source, images or source.parent)
     places = {path: pair.place for pair in reversed(pairs) for path in pair[:2]}
-    sizes, remarks = set(), Remarks()
+    sizes, faceless, remarks = set(), set(), Remarks()
 
-    def prepare(path: str) -> bytes | None:
+    def aligned(path: str, image: np.ndarray) -> np.ndarray:
+        """Leaving out the pairs of a picture with no face would move the folds, and flatter every model."""
+        try:
+            found = cropper.crop(image)
+        except BadImage as error:
+            log.warning("%s is only scaled, so its pairs will be hard: %s", printable(path), error)
+            faceless.add(path)
+            return fit(image, SIZE, resize=True)
+        remarks.add(path, found)
+        return found.pixels
+
+    def prepare(path: str) -> bytes:
         try:
             image = decode(data := read_file(path))
         except BadImage as error:
             raise FacemillError(f"{places[path]}: {path}: {error}") from None
-        crop = image
-        if align:
-            try:
-                found = cropper.crop(image)
-            except BadImage as error:
-                log.warning("left out %s: %s", printable(path), error)
-                return None
-            remarks.add(path, found)
-            crop = found.pixels
+        crop = aligned(path, image) if align else image
         sizes.add(crop.shape[:2])
         return data if crop is image and is_portable(data) else encode(crop)
 
-    encoded = progress(ordered_map(prepare, places, 16), what="reading", total=len(places))
-    usable = {path: data for path, data in zip(places, encoded, strict=True) if data}
-    kept = [pair for pair in pairs if pair.first in usable and pair.second in usable]
-    if not kept:
-        raise FacemillError(f"no pair of {source} has a face in both pictures")
-    write_pairs(output, [usable[path] for pair in kept for path in pair[:2]], [pair.same for pair in kept])
-    matching = sum(pair.same for pair in kept)
-    click.echo(f"Wrote {printable(output)}: {len(kept):,} pairs ({matching:,} matching) of {len(usable):,} images")
+    prepared = progress(ordered_map(prepare, places, 16), what="reading", total=len(places))
+    encoded = dict(zip(places, prepared, strict=True))
+    if 2 * len(faceless) > len(places):
+        raise FacemillError(f"no face was found in {len(faceless):,} of the {len(places):,} pictures of {source}")
+    write_pairs(output, [encoded[path] for pair in pairs for path in pair[:2]], [pair.same for pair in pairs])
+    matching = sum(pair.same for pair in pairs)
+    click.echo(f"Wrote {printable(output)}: {len(pairs):,} pairs ({matching:,} matching) of {len(encoded):,} images")
     for line in remarks.lines():
         click.echo(line)
-    if len(kept) < len(pairs):
-        log.warning("%d pairs are left out with those images, so scores are not the protocol's", len(pairs) - len(kept))
-    if matching in (0, len(kept)):
+    if matching in (0, len(pairs)):
         log.warning("All pairs are of one kind, so the set cannot be scored")
     if sizes - {SIZE}:
         log.warning("Some images are not 112x112 and are stored as they are. If they are photos, pass --align.")

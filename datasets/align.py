@@ -100,6 +100,6 @@ class Cropper:
             left, top, right, bottom = np.r_[marks[:2] - margin, marks[2:] + margin].clip(0).astype(int).tolist()
             searched = image[top:bottom, left:right]
             if not searched.size:
-                raise BadImage("its box, taken as left, top, right and bottom, holds none of the picture")
+                raise BadImage("its box holds none of the picture")
         face, contested = self._detector.find(searched)
         return Crop(warp(image, face.landmarks + np.array([left, top]), self.size), 90 * face.turn, contested)

@@ -156,3 +156,10 @@ class RuinAt4(Callback):
             run.trainer.recipe = replace(run.recipe, backbone_lr=1e30)
         if run.step == 4:
             run.trainer.recipe = run.recipe
+
+
+class LosesItsState(Counter):
+    """From step 3 on, its state is no JSON data."""
+
+    def state(self):
+        return self.count if self.count < 3 else {self.count}

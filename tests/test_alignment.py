@@ -18,6 +18,7 @@ import facemill
 from facemill.datasets import yunet
 from facemill.datasets.align import Cropper
 from facemill.datasets.images import decode, encode
+from facemill.datasets.pairs import read_pairs
 
 FACE_HEIGHT = 124  # in LFW's photos, about
 
@@ -104,6 +105,16 @@ def test_a_portrait_costs_about_one_thumbnail(photos, cropper, monkeypatch):
     for photo in photos:
         assert not cropper.crop(cv2.resize(photo[:, 31:219], (900, 1200))).turned
     assert len(seen) <= 3.5 * len(photos) and sum(seen) <= 240 * 320 * len(photos)
+
+
+def test_a_picture_with_no_face_keeps_its_pairs_in_the_protocol(photos, detector, tmp_path):
+    pictures = {"a": photos[0], "b": np.rot90(photos[1]), "wall": np.full((200, 200, 3), 90, np.uint8)}
+    for name, picture in pictures.items():
+        (tmp_path / f"{name}.jpg").write_bytes(encode(picture))
+    (tmp_path / "pairs.txt").write_text("a.jpg wall.jpg 1\na.jpg b.jpg 0\n")
+    output = cli("pairs", tmp_path / "pairs.txt", output=tmp_path / "set.bin", align=True, detector=detector)
+    assert "wall.jpg is only scaled" in output and "b.jpg: turned 270 degrees" in output
+    assert read_pairs(tmp_path / "set.bin").same.tolist() == [True, False]
 
 
 def test_turned_and_contested_photos_are_listed(photos, published, model, detector, tmp_path, caplog):

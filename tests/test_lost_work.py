@@ -158,3 +158,9 @@ def test_a_callback_keeps_its_state_whatever_it_is_called(faces, tmp_path, engin
     assert metrics(tmp_path)[-1]["holdout/accuracy_highest"] >= highest
     saved = store.verify(checkpoints(tmp_path)[-1])["callbacks"]
     assert list(saved.values()) == [5] * len(names.split(","))
+
+
+def test_a_state_that_cannot_be_saved_is_an_error_and_costs_no_step(faces, tmp_path, engine):
+    with pytest.raises(FacemillError, match=r"LosesItsState is not JSON data.*saved at step 4"):
+        train(faces, tmp_path, engine, callbacks="plugins:LosesItsState", save_every=2, **SHORT)
+    assert store.verify(checkpoints(tmp_path)[-1])["callbacks"] == {"LosesItsState": 2}
