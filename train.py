@@ -11,7 +11,7 @@ from facemill.callbacks.dashboard import Dashboard
 from facemill.callbacks.guard import Guarded, import_callback
 from facemill.callbacks.statistics import Statistics
 from facemill.callbacks.verification import Verification
-from facemill.callbacks.writers import ConfigRecord, EpochRows, JsonLines, LogLines
+from facemill.callbacks.writers import EpochRows, JsonLines, LogLines
 from facemill.commands.common import FILE, run_command, setting_options
 from facemill.settings import resolve
 from facemill.training.loop import fit
@@ -21,7 +21,7 @@ from facemill.training.setup import open_run
 
 def callbacks(own: list[Callback], rank: int) -> list[Callback]:
     """In the order that they run after each step."""
-    writers = [ConfigRecord(), JsonLines(), EpochRows(), Dashboard()] if rank == 0 else []
+    writers = [JsonLines(), EpochRows(), Dashboard()] if rank == 0 else []
     return [
         Guarded(Statistics()),  # first, so that everything after it sees the step's figures
         Guarded(LogLines()),  # before verification, which takes a while

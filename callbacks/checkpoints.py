@@ -13,7 +13,7 @@ import numpy as np
 from facemill import files
 from facemill.errors import FacemillError
 from facemill.networks.checkpoint import save_model
-from facemill.training import store
+from facemill.training import record, store
 from facemill.training.run import Callback, Run
 from facemill.training.scoreboard import Scoreboard
 
@@ -45,6 +45,7 @@ class Checkpoints(Callback):
         self.saved_at, self.owed = time.monotonic(), False
         self.writer = run.closing.enter_context(ThreadPoolExecutor(1, "checkpoints"))
         self.writing: Future[None] | None = None
+        self.config = record.config(run)
         if run.resumed and run.world.rank == 0:
             self._publish_again(run)
 
@@ -65,16 +66,16 @@ class Checkpoints(Callback):
         ranked = run.step in run.scoreboard.ranked_steps
         self.owed |= run.every(run.settings.save_every) or run.saving or ranked or run.stopping is not None
         if self.owed:
-            if run.worth_saving():
+            if not (ruin := run.ruin()):
                 self._save(run)
-            elif run.finished or (run.stopping and run.health.in_doubt):
-                run.fail(run.health.diagnosis(run.step, run.recipe.backbone_lr))
+            elif run.finished or (run.stopping and run.health.has_trained):
+                run.fail(ruin)
         if run.world.rank == 0 and time.monotonic() - self.saved_at >= 60 * run.settings.save_minutes:
             run.request_save()
 
     def halted(self, run: Run) -> None:
         run.settle()
-        if run.health.counted and run.saved_step != run.step and run.worth_saving():
+        if run.health.counted and run.saved_step != run.step and not run.ruin():
             self._save(run)
 
     def finish(self, run: Run) -> None:
@@ -109,6 +110,7 @@ class Checkpoints(Callback):
     def _write(self, run: Run, building: list[Path], snapshot: store.Snapshot, board: Scoreboard) -> None:
         with _saving(run, building):
             self.store.complete(building[0], snapshot, run.dataset.classes)
+            record.write_config(run.folder, self.config)  # only now does the folder hold this job's steps
             is_best = board.published is not None and board.published.step == snapshot.state["step"]
             self._publish(run, snapshot, is_best)
             self.store.prune(run.settings.keep_last, board.ranked_steps)

@@ -138,7 +138,7 @@ class Verification(Callback):
             return
         found = _score(run, run.models()[0])
         _report(run, found)
-        if run.worth_saving():  # a ranked step must have a checkpoint
+        if not run.ruin():  # a ranked step must have a checkpoint
             accuracies = _accuracies(run, found)
             run.score = run.scoreboard.score(accuracies)
             run.scoreboard.note(accuracies)

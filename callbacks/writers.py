@@ -8,7 +8,6 @@ from datetime import timedelta
 from pathlib import Path
 
 from facemill.terminal import progress
-from facemill.training.record import write_config
 from facemill.training.run import Callback, Run
 from facemill.training.text_log import log_lines, rewind
 
@@ -62,14 +61,6 @@ class JsonLines(Callback):
             figures = {name: value if math.isfinite(value) else None for name, value in run.metrics.row.items()}
             place = {"step": run.step, "epoch": run.epoch, "images": run.seen, "time": round(time.time(), 3)}
             _append(self.path, json.dumps(place | {"loss": run.metrics.medians().get("loss")} | figures) + "\n")
-
-
-class ConfigRecord(Callback):
-    """Brings config.json up to date once a resumed run has taken a step with this job's settings."""
-
-    def after_step(self, run: Run) -> None:
-        if run.resumed and run.step == run.resumed["step"] + 1:
-            write_config(run)
 
 
 class EpochRows(Callback):

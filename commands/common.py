@@ -146,6 +146,4 @@ def run_command(command: click.Command) -> NoReturn:
     time.sleep(min(4 + 3 * launch.rank, 30) if launch.rank else 0)
     sys.stdout.flush()
     print(f"rank {launch.rank}: {message}" if launch.rank else message, file=sys.stderr, flush=True)
-    if launch.size > 1:
-        os._exit(status)  # a tidy exit would wait for collectives that the other ranks will never join
-    sys.exit(status)
+    os._exit(status)  # a tidy exit would wait for collectives that no other rank will join, or for a read that hangs

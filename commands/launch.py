@@ -45,17 +45,17 @@ def command(line: tuple[str, ...]) -> int:
     """Run an mpirun, horovodrun or torchrun LINE so that Ctrl-C, SIGTERM, SIGHUP and SIGUSR1 save the run.
 
     After a signal of its own, Open MPI 5 kills its ranks in 0.25 s, and torchrun in 30 s. So the first signal goes
-    to the ranks as SIGUSR1, and they take the time that they need. Another, 2 s later or more, ends the job at once.
+    to the ranks as SIGUSR1, and they take the time that they need. The same one again, 2 s later, ends the job.
     """
     environment = os.environ | {"PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])}
     if not shutil.which(line[0], path=environment["PATH"]):
         raise FacemillError(f"{line[0]} is not installed")
     job = subprocess.Popen(line, stdin=subprocess.DEVNULL, env=environment, process_group=0)
-    asked: list[float] = []
+    asked: dict[int, float] = {}
 
     def relay(number: int, _: FrameType | None) -> None:
-        asked.append(time.monotonic())
-        if number in (signal.SIGINT, signal.SIGTERM) and asked[-1] - asked[0] > INSISTING_AFTER:
+        first = asked.setdefault(number, time.monotonic())  # a scheduler's SIGTERM after its SIGUSR1 is no repeat
+        if number in (signal.SIGINT, signal.SIGTERM) and time.monotonic() - first > INSISTING_AFTER:
             _end(job)
         else:
             _ask_to_stop(job)

@@ -148,6 +148,7 @@ class Loader:
         self._position, self._stride = position, passes * ranks * batch_size
         self._pool = ThreadPoolExecutor(workers, "loader")
         self._queue: deque[Future[Batch]] = deque()
+        self._hung = False
         self.waited = 0.0  # seconds in all
         for _ in range(workers + 2):
             self._submit()
@@ -172,6 +173,7 @@ class Loader:
     def __next__(self) -> Batch:
         started = time.perf_counter()
         if wait([self._queue[0]], self._patience).not_done:
+            self._hung = True
             raise FacemillError(f"reading {self.stream.dataset.path} has hung for {self._patience:g} s")
         batch = self._queue.popleft().result()
         self.waited += time.perf_counter() - started
@@ -179,4 +181,4 @@ class Loader:
         return batch
 
     def close(self) -> None:
-        self._pool.shutdown(cancel_futures=True)
+        self._pool.shutdown(wait=not self._hung, cancel_futures=True)

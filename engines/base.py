@@ -49,6 +49,10 @@ class Backbone(ABC):
         """The embeddings of staged images. `seed` decides the dropout."""
 
     @abstractmethod
+    def try_forward(self, images: Any) -> Array:
+        """Like `forward`, between two steps, but it leaves no trace."""
+
+    @abstractmethod
     def backward(self, gradient: Array, first: bool, last: bool) -> None:
         """Add this pass to the step's gradient. The last pass also starts summing it across the ranks."""
 
@@ -113,7 +117,13 @@ class Engine(ABC):
 
     @abstractmethod
     def backbone(
-        self, model: Model, velocity: Weights | None, batch_size: int, precision: str, compiled: bool = False
+        self,
+        model: Model,
+        velocity: Weights | None,
+        batch_size: int,
+        precision: str,
+        compiled: bool = False,
+        captured: bool = True,
     ) -> Backbone: ...
 
     @abstractmethod

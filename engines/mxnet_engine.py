@@ -142,8 +142,17 @@ class MxnetBackbone(Backbone):
     def forward(self, images: np.ndarray, seed: int) -> Array:
         if self.random:
             mx.random.seed(seed)
+        return self._embed(images)
+
+    def _embed(self, images: np.ndarray) -> Array:
         self.images[:] = images
         return self._for_head(self.executor.forward(is_train=True)[0])
+
+    def try_forward(self, images: np.ndarray) -> Array:
+        embeddings = self._embed(images)
+        mx.nd.waitall()
+        self.kept_statistics.copyto(self.statistics)
+        return embeddings
 
     def backward(self, gradient: Array, first: bool, last: bool) -> None:
         self.executor.backward(self.store.array(gradient) if isinstance(gradient, np.ndarray) else gradient)
@@ -192,7 +201,13 @@ class MxnetEngine(Engine):
         return possible[0] if wanted == "auto" else wanted
 
     def backbone(
-        self, model: Model, velocity: Weights | None, batch_size: int, precision: str, compiled: bool = False
+        self,
+        model: Model,
+        velocity: Weights | None,
+        batch_size: int,
+        precision: str,
+        compiled: bool = False,
+        captured: bool = True,
     ) -> Backbone:
         return MxnetBackbone(self, model, velocity, batch_size, precision == "fp16")
 

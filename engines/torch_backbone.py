@@ -55,7 +55,8 @@ class TorchBackbone(Backbone):
         *,
         batch_size: int,
         precision: str,
-        compiled: bool,
+        compiled: bool = False,
+        captured: bool = True,
     ) -> None:
         super().__init__(model, velocity, arrays, ranks)
         self.ranks, self.reductions = ranks, list[dist.Work]()
@@ -63,7 +64,7 @@ class TorchBackbone(Backbone):
         constants = {name: arrays.array(value) for name, value in self.fixed.items()}
         constants |= self.statistics_layout.views(self.statistics)
         self.passes: Passes = DirectPasses(self.graph, self.buckets, constants, precision, compiled)
-        if arrays.device.type == "cuda":
+        if captured and arrays.device.type == "cuda":
             batch = torch.zeros((batch_size, *self.graph.image_size, 3), dtype=torch.uint8, device=arrays.device)
             self.passes = captured_if_sound(self.passes, batch, self.graph.embedding_size, len(self.buckets))
 
@@ -77,6 +78,11 @@ class TorchBackbone(Backbone):
             torch.manual_seed(seed)
         embeddings, measured = self.passes.forward(self.store.upload(images))
         self.running.add(measured)
+        return embeddings
+
+    def try_forward(self, images: Tensor) -> Array:
+        embeddings, _ = self.passes.forward(self.store.upload(images))
+        self.passes.forget()
         return embeddings
 
     def backward(self, gradient: Array, first: bool, last: bool) -> None:

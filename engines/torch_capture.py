@@ -29,7 +29,11 @@ class CapturedPasses:
 
     def _capture(self, function: Callable[[], Result]) -> tuple[torch.cuda.CUDAGraph, Result]:
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self.pool, capture_error_mode="thread_local"):
+        # The outer context puts the stream back if the capture fails, which the inner one then omits.
+        with (
+            torch.cuda.stream(torch.cuda.current_stream()),
+            torch.cuda.graph(graph, self.pool, capture_error_mode="thread_local"),
+        ):
             return graph, function()
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
@@ -42,6 +46,9 @@ class CapturedPasses:
         for graph, result in self.backward_graphs:
             graph.replay()
             yield result
+
+    def forget(self) -> None:
+        """The graphs own their memory for good."""
 
 
 def _trial(passes: Passes, images: Tensor, gradient: Tensor) -> list[Tensor]:
@@ -66,5 +73,10 @@ def captured_if_sound(passes: Passes, images: Tensor, embedding_size: int, bucke
         cause = "a trial step gave other results"
     except RuntimeError as error:
         cause = str(error).strip().splitlines()[0]
-    log.warning("CUDA graphs are not used, so the run is slower: %s", cause, extra={"everywhere": True})
+    passes.forget()
+    log.warning(
+        "CUDA graphs are not used, so the run is slower: %s. --no-cuda-graphs skips this trial.",
+        cause,
+        extra={"everywhere": True},
+    )
     return passes

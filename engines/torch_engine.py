@@ -45,10 +45,23 @@ class TorchEngine(Engine):
         return wanted if wanted != "auto" else "bf16" if fast else "fp16"
 
     def backbone(
-        self, model: Model, velocity: Weights | None, batch_size: int, precision: str, compiled: bool = False
+        self,
+        model: Model,
+        velocity: Weights | None,
+        batch_size: int,
+        precision: str,
+        compiled: bool = False,
+        captured: bool = True,
     ) -> Backbone:
         return TorchBackbone(
-            model, velocity, self.arrays, self.world.size, batch_size=batch_size, precision=precision, compiled=compiled
+            model,
+            velocity,
+            self.arrays,
+            self.world.size,
+            batch_size=batch_size,
+            precision=precision,
+            compiled=compiled,
+            captured=captured,
         )
 
     def head_arrays(self, precision: str, compiled: bool = False) -> Arrays:

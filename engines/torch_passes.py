@@ -30,6 +30,9 @@ class Passes(Protocol):
     def backward(self, gradient: Tensor) -> Iterator[Gradient]:
         """Each bucket's gradient as soon as it is computed, from the last bucket to the first."""
 
+    def forget(self) -> None:
+        """Let go of what the latest forward pass kept, since no backward pass will follow."""
+
 
 def measures(node: Node) -> bool:
     return bool(node.statistics) and not node.attrs["use_global_stats"]
@@ -125,3 +128,6 @@ class DirectPasses:
             leaves, output = self.records.pop()
             filters, others, *flowing = torch.autograd.grad([output], leaves, flowing, materialize_grads=True)
             yield Gradient(filters, others)
+
+    def forget(self) -> None:
+        self.records = []

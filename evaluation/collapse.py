@@ -38,7 +38,7 @@ def probe_faces(size: Size) -> np.ndarray:
     return np.stack([fit(draw_face(person, 0), size, resize=True) for person in range(PROBES)])
 
 
-def radius(raw: np.ndarray) -> float:
+def _radius(raw: np.ndarray) -> float:
     """How far a unit embedding lies from the mean of them all, at most."""
     directions = unit(raw.astype(np.float64))
     return float(lengths(directions - directions.mean(0)).max())
@@ -62,12 +62,12 @@ def check_distinguishes(
         raise FacemillError(f"{name} cannot be run: {str(error).strip()[-300:]}") from None
     if not np.isfinite(raw).all():
         raise Collapsed(f"{name} gives embeddings that are not finite, so it is of no use.")
-    if radius(raw) < (IDENTICAL if _may_be_young(raw, model) else COLLAPSED):
+    if _radius(raw) < (IDENTICAL if _may_be_young(raw, model) else COLLAPSED):
         cause = "Its training has collapsed, most often from too high a learning rate"
         if not (convention.scales_itself and convention.is_raw):
             cause += f", or its input is not {convention.described}: see {FLAGS}"
         raise Collapsed(f"{name} gives all faces the same embedding, so it can tell no one apart. {cause}.")
-    if radius(raw) < NARROW:
+    if _radius(raw) < NARROW:
         log.warning(
             "%s gives nearly the same embedding to all faces, as a network does after only a few steps of training, "
             "so expect scores at chance",

@@ -112,6 +112,8 @@ class Replay(Recording):
 def replays(monkeypatch):
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Replay)
     monkeypatch.setattr(torch.cuda, "graph", lambda graph, *_, **__: graph)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: None)
+    monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
     monkeypatch.setattr(torch.distributed, "all_reduce", lambda *_, **__: Replay())
     monkeypatch.setattr(Replay, "wait", lambda self: None, raising=False)

@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import sys
+import time
 
 import psutil
 import pytest
@@ -43,6 +44,18 @@ def test_under_facemill_launch_torchrun_gives_a_save_all_the_time_it_needs(faces
         job.send_signal(getattr(signal, name))
         assert job.wait(60) == 0, job.output()
     assert steps(folder) == [metrics(folder)[-1]["step"]]
+
+
+def test_a_schedulers_sigterm_after_its_warning_does_not_cut_the_save_short(faces, tmp_path, monkeypatch):
+    monkeypatch.setenv("COMMAND", "trap '' USR1; sleep 4")
+    folder = tmp_path / "run"
+    line = ["facemill", "launch", *train_line(faces, folder, "mxnet", callbacks="plugins:RunCommand", **LONG)]
+    with started(line, folder) as job:
+        job.send_signal(signal.SIGUSR1)
+        time.sleep(2.5)
+        job.send_signal(signal.SIGTERM)
+        assert job.wait(60) == 0, job.output()
+    assert steps(folder) == [4]
 
 
 @pytest.mark.parametrize(

@@ -68,9 +68,9 @@ def test_a_disk_error_on_one_rank_saves_on_all(faces, tmp_path, engine):
 
 
 def test_a_disk_that_hangs_saves_before_the_stall_limit(faces, tmp_path, engine, monkeypatch):
-    monkeypatch.setenv("HANG", "5")
-    with pytest.raises(FacemillError, match=r"has hung for 3 s.*saved at step"):
-        train(faces, tmp_path, engine, callbacks="plugins:BreakReading", stall_timeout=6, **SHORT)
+    monkeypatch.setenv("HANG", "1000")
+    output = train(faces, tmp_path, engine, 1, False, callbacks="plugins:BreakReading", stall_timeout=6, **SHORT)
+    assert "has hung for 3 s. The run is saved at step" in output
     assert steps(tmp_path) == [metrics(tmp_path)[-1]["step"]]
 
 
@@ -83,6 +83,19 @@ def test_an_error_inside_one_ranks_step_saves_the_weights_from_before_it(faces, 
     assert_same(arrays(tmp_path, 4), arrays(tmp_path, 3))
 
 
+def test_an_error_in_the_centres_update_saves(faces, tmp_path, engine, monkeypatch):
+    monkeypatch.setenv("METHOD", "head.update")
+    with pytest.raises(FacemillError, match=r"MemoryError.*saved at step 4"):
+        train(faces, tmp_path, engine, callbacks="plugins:BreakStep", **SHORT)
+
+
+def test_a_young_network_is_saved_after_a_skipped_step(faces, tmp_path, engine, monkeypatch):
+    """With its running statistics, a MobileFaceNet of this age gives all faces the same embedding."""
+    monkeypatch.setenv("POISON", "4")
+    train(faces, tmp_path, engine, network="y1", callbacks="plugins:Poison", max_update=4, val_targets="none")
+    assert steps(tmp_path) == [4]
+
+
 @pytest.mark.parametrize("ending", [{"max_update": 4}, {"callbacks": "plugins:Poison,plugins:StopAt4"}])
 def test_a_job_whose_last_step_is_skipped_is_saved(faces, tmp_path, engine, monkeypatch, ending):
     monkeypatch.setenv("POISON", "4")
@@ -93,7 +106,7 @@ def test_a_job_whose_last_step_is_skipped_is_saved(faces, tmp_path, engine, monk
 
 def test_weights_that_an_update_has_ruined_push_out_no_checkpoint(faces, tmp_path, engine):
     with pytest.raises(FacemillError, match=r"5 steps in a row.*last good checkpoint is of step 3"):
-        train(faces, tmp_path, engine, callbacks="plugins:RuinAt4", save_every=3, keep_last=1, **SHORT)
+        train(faces, tmp_path, engine, callbacks="plugins:RuinAt4", save_every=1, keep_last=1, **SHORT)
     assert steps(tmp_path) == [3]
 
 

@@ -95,7 +95,7 @@ def test_a_signal_at_any_point_of_the_swap_leaves_a_whole_set(people, tmp_path, 
     for countdown in itertools.count(1, 1 if number == signal.SIGKILL else 4):
         out = shutil.copytree(tmp_path / "old", tmp_path / f"out-{countdown}")
         line = [sys.executable, "-c", SIGNALLED, int(number), countdown, "pack", people, "--holdout=3", "--overwrite"]
-        result = subprocess.run(list(map(str, [*line, "-o", out])), capture_output=True)
+        result = subprocess.run(list(map(str, ["env", "--default-signal", *line, "-o", out])), capture_output=True)
         assert (out / "train.rec").read_bytes() in [each["train.rec"] for each in whole]
         if number == signal.SIGKILL:
             open_dataset(out)

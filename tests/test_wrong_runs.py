@@ -14,7 +14,11 @@ from support import ROOT, TESTS, arrays, cli, metrics, mpirun, run, steps, train
 from facemill import FacemillError
 from facemill.datasets.images import encode
 from facemill.datasets.synthetic import draw_face
+from facemill.settings import resolve
 from facemill.training import store
+from facemill.training.health import Health
+from facemill.training.metrics import Metrics
+from facemill.training.trainer import Outcome
 
 
 def two_ranks(faces, folder, engine, second=(), **changes):
@@ -91,6 +95,25 @@ def test_a_collapsed_run_stops_and_leaves_no_model(faces, tmp_path, engine, leng
         train(faces, tmp_path, engine, backbone_lr=1000, clip_norm=0, max_update=length, batch_size=16, warmup=0)
     assert metrics(tmp_path)[-1]["step"] <= min(length, 100) and not list(tmp_path.glob("model*"))
     assert "Best" not in (tmp_path / "0_hist.log").read_text()
+
+
+@pytest.mark.parametrize("length", [61, 64, 100])
+def test_a_collapse_leaves_the_good_run_as_it_was(faces, trained, tmp_path, engine, length):
+    folder, usual = shutil.copytree(trained, tmp_path / "run"), {"batch_size": 16, "keep_last": 1, "save_every": 1}
+    before = {path: path.read_bytes() for path in [*folder.glob("model*"), folder / "config.json"]}
+    with pytest.raises(FacemillError, match=r"has collapsed.*last good checkpoint is of step 60"):
+        train(faces, folder, engine, max_update=length, lr_steps=999, backbone_lr=1000, clip_norm=0, **usual)
+    assert before == {path: path.read_bytes() for path in before}
+    assert "finished at step 60" in train(faces, folder, engine, max_update=60, **usual)
+
+
+def test_embeddings_that_draw_together_slowly_are_no_collapse():
+    """As they do at the full margin, while the accuracy rises."""
+    health = Health(resolve({}), Metrics(20), scaling=False)
+    for step, spread in enumerate(np.geomspace(1, 0.005, 400)):
+        health.take(step, Outcome(20, 5, 0.1, spread, 1, 1, 0))
+    assert health.collapsed_in_a_row == 0 and health.ruin(400, 0.1, 0.004) is None
+    assert "collapsed" in health.ruin(400, 0.1, 1e-4)
 
 
 def test_a_run_that_does_not_learn_says_so(faces, trained, tmp_path, engine):
@@ -170,6 +193,8 @@ def test_a_run_of_format_1_goes_on_without_the_bad_image_that_it_met(tmp_path):
     manifest = json.loads(path.read_text())
     manifest["state"]["bad_images"] = [3]
     path.write_text(json.dumps(manifest | {"checksum": store._content_checksum(manifest)}))
+    with pytest.raises(FacemillError, match="different run"):  # one bad image does not explain three that are gone
+        train(write_people(tmp_path / "others", list("abc"), 1), fixture / "run", "mxnet", config=fixture / "run.toml")
     train(fixture / "people", fixture / "run", "mxnet", config=fixture / "run.toml")
     assert steps(fixture / "run")[-1] == 7 and np.isfinite(arrays(fixture / "run")["centres"]).all()
 

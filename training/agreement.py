@@ -16,7 +16,17 @@ from facemill.errors import FacemillError, some
 from facemill.settings import PATHS, as_data, flag
 
 # These may differ from host to host. The datasets and the validation sets are compared by their content.
-OF_THE_HOST = (*PATHS, "val_targets", "workers", "centres", "compile", "engine", "device", "stall_timeout")
+OF_THE_HOST = (
+    *PATHS,
+    "val_targets",
+    "workers",
+    "centres",
+    "compile",
+    "cuda_graphs",
+    "engine",
+    "device",
+    "stall_timeout",
+)
 LIBRARIES = {"mxnet": ("numpy", "mxnet", "mxnet-cu112", "horovod"), "torch": ("numpy", "torch")}
 
 

@@ -1,31 +1,23 @@
-"""What the steps' figures say about a run: skipped steps, collapse, and a loss that stays at the level of chance."""
+"""What a run's figures say about it: skipped steps, collapse, and a loss that stays at the level of chance.
+
+Spread is the unit embeddings' mean squared distance from their mean, and a sound run's is near 1. At the full margin a
+run may drift down to 0.01 and go on learning. So a low spread means collapse only if it came suddenly, or is so low
+that no command would take the model.
+"""
 
 import logging
 import math
 
-import numpy as np
-
-from facemill.default import Settings
-from facemill.engines.base import Engine
-from facemill.evaluation.collapse import probe_faces, radius
-from facemill.networks.graph import Model
+from facemill.default import DATASETS, Settings
+from facemill.evaluation.collapse import COLLAPSED
 from facemill.training.metrics import Metrics
 from facemill.training.trainer import Outcome
 
 log = logging.getLogger(__name__)
-NARROW_SPREAD = 0.1  # of a training batch, under which the model is tried. A sound run has about 1.
-COLLAPSED_RADIUS = 0.1  # in that trial: the faces' cosine to their mean is then above 0.995
-NARROW_STEPS = 20  # in a row, before the first trial; each later one waits twice as long
+SUDDEN_FALL = 0.05  # the share of its usual value under which a spread has collapsed
+USUAL_DECAY = 0.99  # the most that the usual value follows it down in a step
+COLLAPSED_STEPS = 20  # in a row, that stop the run
 LEAST_STEPS_TO_JUDGE = 50
-
-
-def gives_distinct_embeddings(model: Model, engine: Engine) -> bool:
-    try:
-        with np.errstate(all="ignore"):
-            raw = engine.embedder(model)(probe_faces(model.graph.image_size))
-    except Exception:  # as when the memory is full: then only the weights themselves can tell
-        return not model.not_finite()
-    return bool(np.isfinite(raw).all() and radius(raw) >= COLLAPSED_RADIUS)
 
 
 class Health:
@@ -34,30 +26,22 @@ class Health:
     def __init__(self, settings: Settings, metrics: Metrics, scaling: bool) -> None:
         self.settings, self.metrics, self.scaling = settings, metrics, scaling
         self.counted = 0  # the steps of this job that moved the weights
-        self.skipped_in_a_row = self.narrow_in_a_row = 0
-        self._not_finite, self._next_trial = "loss", NARROW_STEPS
-
-    @property
-    def in_doubt(self) -> bool:
-        """Whether the latest step gave a reason to doubt the weights."""
-        return bool(self.skipped_in_a_row or self.narrow_in_a_row)
+        self.skipped_in_a_row = self.collapsed_in_a_row = 0
+        self._usual_spread, self._not_finite = 0.0, "loss"
+        preset = DATASETS.get(settings.dataset)
+        self._is_speed_test = preset is not None and not preset.images  # noise, from which nothing can be learned
 
     @property
     def has_trained(self) -> bool:
         """Whether any step of the run, in this job or before, has moved the weights."""
         return bool(self.metrics.medians())
 
+    def is_collapse(self, spread: float) -> bool:
+        return not self._is_speed_test and spread < max(COLLAPSED**2, SUDDEN_FALL * self._usual_spread)
+
     def take(self, step: int, outcome: Outcome) -> None:
         if not outcome.skipped:
-            self.counted += 1
-            self.skipped_in_a_row = 0
-            narrow = outcome.spread < NARROW_SPREAD
-            self.narrow_in_a_row = self.narrow_in_a_row + 1 if narrow else 0
-            self._next_trial = self._next_trial if narrow else NARROW_STEPS
-            for name in ("loss", "loss_without_margin", "accuracy", "gradient_norm"):
-                self.metrics.observe(name, getattr(outcome, name))
-            if self.scaling:
-                self.metrics.observe("loss_scale", outcome.loss_scale)
+            self._count(outcome)
         elif math.isfinite(outcome.loss) and outcome.loss_scale > 1:
             log.info("step %d overflowed at loss scale %g and was skipped", step, outcome.loss_scale)
         else:
@@ -65,44 +49,49 @@ class Health:
             self._not_finite = "gradient" if math.isfinite(outcome.loss) else "loss"
             log.warning("step %d had a non-finite %s and was skipped", step, self._not_finite)
 
-    @property
-    def skipped_too_many(self) -> bool:
-        return self.skipped_in_a_row >= self.settings.max_skipped
-
-    def wants_trial(self) -> bool:
-        """Whether the embeddings have been so alike for so long that it is time to see if the run has collapsed."""
-        due = self.narrow_in_a_row >= self._next_trial
-        if due:
-            self._next_trial = 2 * self.narrow_in_a_row
-        return due
-
-    def diagnosis(self, step: int, rate: float) -> str:
-        """What is wrong with a run that is not worth saving at `step`, and the likely cause. `rate` is its peak."""
-        remedy = "try a lower --backbone-lr, a longer --warmup or --clip-norm 5"
-        if not self.in_doubt:
-            return f"all steps up to step {step} overflowed. Train for longer, or lower --loss-scale."
-        if not self.skipped_in_a_row:
-            return (
-                f"the run has collapsed: since step {step - self.narrow_in_a_row + 1}, all faces get the same "
-                f"embedding. The likely cause is too high a learning rate (up to {rate:.3g}) or weight decay: {remedy}."
-            )
-        steps = "1 step" if self.skipped_in_a_row == 1 else f"{self.skipped_in_a_row} steps in a row"
-        symptom = f"{steps} had a non-finite {self._not_finite}, up to step {step}."
-        if not self.has_trained:
-            return (
-                f"{symptom} No step has succeeded, so the likely cause is the starting weights, or fp16 (try "
-                "--precision fp32)."
-            )
+    def _count(self, outcome: Outcome) -> None:
+        self.counted += 1
+        self.skipped_in_a_row = 0
+        if self.is_collapse(outcome.spread):
+            self.collapsed_in_a_row += 1
+        else:
+            self.collapsed_in_a_row = 0
+            self._usual_spread = max(outcome.spread, USUAL_DECAY * self._usual_spread)
+        for name in ("loss", "loss_without_margin", "accuracy", "gradient_norm"):
+            self.metrics.observe(name, getattr(outcome, name))
         if self.scaling:
-            remedy += ", or --precision fp32 if activations overflow fp16"
+            self.metrics.observe("loss_scale", outcome.loss_scale)
+
+    def _cause(self, rate: float) -> str:
+        if not self.has_trained:
+            return "No step has succeeded, so the likely cause is the starting weights, or fp16 (try --precision fp32)."
+        fp16 = ", or --precision fp32 if activations overflow fp16" if self.scaling else ""
         return (
-            f"{symptom} The likely cause is a learning rate (up to {rate:.3g}) at which the weights diverged: {remedy}."
+            f"The likely cause is too high a learning rate (up to {rate:.3g}): try a lower --backbone-lr, a longer "
+            f"--warmup or --clip-norm 5{fp16}."
         )
+
+    def too_many_skipped(self, step: int, rate: float) -> str | None:
+        """The error message, if the steps up to `step` are reason to stop. `rate` is the run's peak."""
+        if self.skipped_in_a_row < self.settings.max_skipped:
+            return None
+        symptom = f"{self.skipped_in_a_row} steps in a row had a non-finite {self._not_finite}, up to step {step}."
+        return f"{symptom} {self._cause(rate)}"
+
+    def ruin(self, step: int, rate: float, spread: float | None) -> str | None:
+        """Why the weights after `step` are not worth saving, if so. `spread` is that of their trial, if it has one."""
+        if not self.has_trained:
+            return f"every step was skipped. {self._cause(rate)}"
+        if spread is not None and not math.isfinite(spread):
+            return f"the run has diverged: after step {step}, its embeddings are not finite. {self._cause(rate)}"
+        if spread is not None and self.is_collapse(spread):
+            return f"the run has collapsed: after step {step}, all faces get the same embedding. {self._cause(rate)}"
+        return None
 
     def warn_if_not_learning(self, step: int, classes: float) -> None:
         """Compare the latest figures with those of a guess among the `classes` that a step samples."""
         latest = self.metrics.medians()
-        if step < LEAST_STEPS_TO_JUDGE or "loss_without_margin" not in latest:
+        if self._is_speed_test or step < LEAST_STEPS_TO_JUDGE or "loss_without_margin" not in latest:
             return
         loss, chance = latest["loss_without_margin"], math.log(classes)
         if loss > 0.9 * chance and latest["accuracy"] <= max(0.01, 2 / classes):

@@ -105,6 +105,12 @@ def _rows_of_classes(dataset: Dataset, stored: np.ndarray) -> np.ndarray | None:
     return order[np.searchsorted(stored, classes, sorter=order)]
 
 
+def _only_bad_images_went(state: dict[str, Any], images: int, removed: int) -> bool:
+    """Without spot checks there is no proof. But the bad images that the run met tell about how many the set had."""
+    expected = len(state["bad_images"]) * images / min(images, state["seen"])
+    return 0 < removed <= min(2 * expected, images / 2)
+
+
 def match_dataset(
     folder: Path, settings: Settings, dataset: Dataset, state: dict[str, Any], stored_classes: np.ndarray
 ) -> np.ndarray | None:
@@ -118,8 +124,7 @@ def match_dataset(
     rows = None
     if differences:
         rows = _rows_of_classes(dataset, stored_classes)
-        # A checkpoint without spot checks gives no proof. It is trusted only if it had bad images to be rid of.
-        plausible = state["spot_checks"] is not None or (state["bad_images"] and 2 * removed < len(dataset))
+        plausible = state["spot_checks"] is not None or _only_bad_images_went(state, len(dataset) + removed, removed)
         if rows is None or removed < 0 or not plausible:
             raise _refusal(folder, differences)
     spots = [Spot(*each) for each in state["spot_checks"] or []]

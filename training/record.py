@@ -1,8 +1,9 @@
-"""config.json: the settings that a run's latest steps were taken with."""
+"""config.json: the settings that a run's newest checkpoint was trained with."""
 
 import logging
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from facemill import files
 from facemill.default import Settings
@@ -16,7 +17,7 @@ log = logging.getLogger(__name__)
 # These say where and how a job runs, not what comes of it.
 OF_THE_JOB = (
     *PATHS,
-    *("engine", "device", "compile", "centres", "workers", "callbacks"),
+    *("engine", "device", "compile", "cuda_graphs", "centres", "workers", "callbacks"),
     *("log_every", "save_every", "save_minutes", "keep_last", "keep_best"),
     *("max_bad_images", "max_bad_share", "max_skipped", "stall_timeout"),
 )
@@ -46,7 +47,7 @@ def refuse_unused_settings(root: Path, settings: Settings, step: int) -> None:
         )
 
 
-def write_config(run: Run) -> None:
+def config(run: Run) -> dict[str, Any]:
     recipe, given = run.recipe, as_data(run.settings)
     resolved = {name: value for name, value in asdict(recipe).items() if name in FIELDS} | {
         "engine": run.engine.name,
@@ -58,6 +59,8 @@ def write_config(run: Run) -> None:
         "lr_steps": [recipe.steps(drop, run.step, run.seen) for drop in recipe.drops],
         "ranks": run.world.size,
     }
-    files.write_json(
-        run.folder / folder.CONFIG, given | resolved | {"given": given, "identity": run.origin["identity"]}
-    )
+    return given | resolved | {"given": given, "identity": run.origin["identity"]}
+
+
+def write_config(root: Path, values: dict[str, Any]) -> None:
+    files.write_json(root / folder.CONFIG, values)

@@ -21,12 +21,13 @@ from facemill.errors import FacemillError
 from facemill.networks.graph import Graph, Model
 from facemill.training.agreement import Requests, agree
 from facemill.training.bad_images import BadImages
-from facemill.training.health import Health, gives_distinct_embeddings
+from facemill.training.health import COLLAPSED_STEPS, Health
 from facemill.training.metrics import Metrics
 from facemill.training.recipe import Recipe
 from facemill.training.scoreboard import Scoreboard
 from facemill.training.stopping import StopRequests
 from facemill.training.trainer import Outcome, Trainer
+from facemill.training.trial import trial_spread
 from facemill.training.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
@@ -99,6 +100,9 @@ class Run:
         self.saving = False
         self._requests = Requests()  # this rank's, for the next agreement
         self._pending: list[Array] = []
+        self._latest_pass: tuple[Any, np.ndarray] | None = None  # this rank's images, and the labels of all ranks
+        self._tried_step: int | None = None
+        self._tried_spread: float | None = None
         if self.resumed:
             self.trainer.restore(self.resumed["trainer"])
             self.metrics.restore(self.resumed["metrics"])
@@ -181,15 +185,15 @@ class Run:
         upcoming = self.loader.stream.labels(self.seen + labels.size, labels.size) if sampled else None
         self._pending.append(self.trainer.step(batch.images, labels, self.seen, upcoming))
         self.step, self.seen = self.step + 1, self.seen + self.recipe.batch
-        self.score, self.metrics.row = None, {}
+        self.score, self.metrics.row, self._latest_pass = None, {}, (batch.images[-1], labels[-1])
         if self.trainer.error:
             self._fail_with(self.trainer.error, f"step {self.step}")
         self.busy += time.perf_counter() - started
         epoch_ended = self.seen // len(self.dataset) > self.epoch
         if self.engine.gpu is None or self.stopping or epoch_ended or self.every(self.settings.log_every):
             self.settle()
-        if self.health.wants_trial() and not self.worth_saving():
-            self.fail(self.health.diagnosis(self.step, self.recipe.backbone_lr))
+            if self.health.collapsed_in_a_row >= COLLAPSED_STEPS and (ruin := self.ruin()):
+                self.fail(ruin)
 
     def settle(self) -> None:
         """Wait for the device, and take in the figures of the steps since the last call."""
@@ -201,8 +205,8 @@ class Run:
         self.busy += time.perf_counter() - started
         for step, row in enumerate(rows, self.step - len(rows) + 1):
             self.health.take(step, Outcome(*row))
-            if self.health.skipped_too_many:
-                self.fail(self.health.diagnosis(step, self.recipe.backbone_lr))
+            if message := self.health.too_many_skipped(step, self.recipe.backbone_lr):
+                self.fail(message)
 
     def models(self) -> tuple[Model, np.ndarray]:
         """The rank-averaged model, and each rank's BatchNorm statistics. All ranks must call this together."""
@@ -212,19 +216,12 @@ class Run:
         statistics = self.world.gather(np.append(layout.flatten(weights), np.float32(0)))
         return Model(graph, weights | layout.views(statistics.mean(0, np.float64).astype(np.float32))), statistics
 
-    def worth_saving(self) -> bool:
-        """Whether the weights have been trained, and may push out earlier ones. All ranks must call this together.
-
-        A skipped step changes no weights, but the step before it may have ruined them. So in doubt they are tried.
-        """
+    def ruin(self) -> str | None:
+        """Why the weights must not replace earlier ones, or None if they may. All ranks must call this together."""
         self.settle()
-        if not self.health.has_trained:
-            return False
-        if not self.health.in_doubt:
-            return True
-        model, _ = self.models()
-        good = self.trainer.head.centres.finite() and gives_distinct_embeddings(model, self.engine)
-        return all(self.world.gather_data(good))
+        if self._tried_step != self.step and self._latest_pass:
+            self._tried_step, self._tried_spread = self.step, trial_spread(self.trainer, *self._latest_pass, self.world)
+        return self.health.ruin(self.step, self.recipe.backbone_lr, self._tried_spread)
 
     def state(self) -> dict[str, Any]:
         """All that a resume needs besides the arrays."""

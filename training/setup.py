@@ -67,7 +67,9 @@ def _build_trainer(settings: Settings, engine: Engine, start: Start, recipe: Rec
     arrays = engine.head_arrays(precision, compiled)
     centres = Centres(world.share(classes), graph.embedding_size, arrays, NumpyArrays() if on_host else None)
     trained = replace(start.model, graph=freeze_batch_norm(graph)) if settings.freeze_bn else start.model
-    backbone = engine.backbone(trained, start.velocity, settings.batch_size, precision, compiled)
+    backbone = engine.backbone(
+        trained, start.velocity, settings.batch_size, precision, compiled, captured=settings.cuda_graphs
+    )
     loss_scale = settings.loss_scale or (FP16_LOSS_SCALE if precision == "fp16" else None)
     return Trainer(backbone, build_head(settings, recipe.scale, centres, world), recipe, settings, loss_scale)
 
@@ -192,8 +194,8 @@ def _build(settings: Settings, engine: Engine, watchdog: Watchdog, stops: StopRe
 
     if world.rank == 0:
         record.log_changes(root, settings)
-        if not run.resumed:  # it marks the folder as ours. A resume writes it once a step has used the new values.
-            record.write_config(run)
+        if not run.resumed:  # it marks the folder as ours. A resume writes it with its first checkpoint.
+            record.write_config(root, record.config(run))
         data.note_people(settings, dataset, validation, root)
     log_file.attach(root, step)
     _log_run(run)

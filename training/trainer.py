@@ -82,7 +82,10 @@ class Trainer:
         factor = recipe.rate_factor(seen)
         update = Update(recipe.backbone_lr * factor, settings.momentum, settings.weight_decay, divisor, skip)
         self.backbone.update(update)
-        self.head.update(replace(update, rate=recipe.memory_bank_lr * factor, divisor=self.one))
+        try:
+            self.head.update(replace(update, rate=recipe.memory_bank_lr * factor, divisor=self.one))
+        except Exception as error:  # it copies the centres' momentum. Those that it did not reach just miss a step.
+            self.error = error
         if self.scaling:
             self._adjust_loss_scale(skip)
         return self.arrays.concat([measured, norm, scale, skip])
