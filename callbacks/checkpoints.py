@@ -1,4 +1,4 @@
-"""When to save, and the three models at the top of the run folder."""
+"""When to save, and the three models and config.json at the top of the run folder."""
 
 import copy
 import logging
@@ -104,13 +104,13 @@ class Checkpoints(Callback):
             )
         self.saved_at, self.owed, run.saved_step = time.monotonic(), False, run.step
         if building:
-            snapshot = store.Snapshot(model, statistics, run.trainer.backbone.velocity(), copy.deepcopy(run.state()))
+            state = copy.deepcopy(run.state()) | {"config": self.config}
+            snapshot = store.Snapshot(model, statistics, run.trainer.backbone.velocity(), state)
             self.writing = self.writer.submit(self._write, run, building, snapshot, copy.deepcopy(run.scoreboard))
 
     def _write(self, run: Run, building: list[Path], snapshot: store.Snapshot, board: Scoreboard) -> None:
         with _saving(run, building):
             self.store.complete(building[0], snapshot, run.dataset.classes)
-            record.write_config(run.folder, self.config)  # only now does the folder hold this job's steps
             is_best = board.published is not None and board.published.step == snapshot.state["step"]
             self._publish(run, snapshot, is_best)
             self.store.prune(run.settings.keep_last, board.ranked_steps)
@@ -118,6 +118,8 @@ class Checkpoints(Callback):
 
     @staticmethod
     def _publish(run: Run, snapshot: store.Snapshot, best: bool) -> None:
+        if "config" in snapshot.state:
+            record.write_config(run.folder, snapshot.state["config"])
         save_model(run.folder / "model", snapshot.model_of(0))
         save_model(run.folder / "model_average", snapshot.model)
         if best:

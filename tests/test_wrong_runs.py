@@ -87,6 +87,9 @@ def test_a_finished_run_refuses_settings_that_it_would_not_use(faces, tmp_path, 
     assert (tmp_path / "config.json").read_text() == config
     train(faces, tmp_path, engine, max_update=4, backbone_lr=0.5)
     assert json.loads((tmp_path / "config.json").read_text())["backbone_lr"] == 0.5
+    (tmp_path / "config.json").write_text(config)  # as if the job had died just after its checkpoint
+    assert "finished at step 4" in train(faces, tmp_path, engine, max_update=4, backbone_lr=0.5)
+    assert json.loads((tmp_path / "config.json").read_text())["backbone_lr"] == 0.5
 
 
 @pytest.mark.parametrize("length", [8, 200])
@@ -144,7 +147,7 @@ def as_release_0_1_0(folder):
     """Take from a run's checkpoints what later releases added to their state."""
     for path in folder.glob("checkpoints/*/manifest.json"):
         manifest = json.loads(path.read_text())
-        for key in ("defaults", "scoreboard", "spot_checks", "pretrained_checksum"):
+        for key in ("defaults", "scoreboard", "spot_checks", "pretrained_checksum", "config"):
             manifest["state"].pop(key, None)
         manifest["state"] |= {"best": None, "scored_by": []}
         path.write_text(json.dumps(manifest | {"checksum": store._content_checksum(manifest)}))

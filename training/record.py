@@ -24,25 +24,25 @@ OF_THE_JOB = (
 SET_BY_THE_RANKS = ("batch_size", "accumulate")
 
 
-def _changes(root: Path, settings: Settings) -> dict[str, tuple[object, object]]:
-    """Each setting that differs from the job before, with its old and its new value."""
-    before = folder.read_config(root).get("given", {})
+def _changes(state: dict[str, Any], settings: Settings) -> dict[str, tuple[object, object]]:
+    """Each setting that differs from the job that saved `state`, with its old and its new value."""
+    before = state.get("config", {}).get("given", {})
     return {name: (before[name], now) for name, now in as_data(settings).items() if before.get(name, now) != now}
 
 
-def log_changes(root: Path, settings: Settings) -> None:
-    if changes := [f"{name} {old} -> {new}" for name, (old, new) in _changes(root, settings).items()]:
+def log_changes(state: dict[str, Any], settings: Settings) -> None:
+    if changes := [f"{name} {old} -> {new}" for name, (old, new) in _changes(state, settings).items()]:
         log.info("Changed since the last job: %s", ", ".join(changes))
 
 
-def refuse_unused_settings(root: Path, settings: Settings, step: int) -> None:
+def refuse_unused_settings(root: Path, state: dict[str, Any], settings: Settings) -> None:
     """For a run that has no step left: raise if the settings ask for another result than the one that is there."""
     harmless = {*OF_THE_JOB, *(name for name in SET_BY_THE_RANKS if name not in settings.typed)}
-    changes = {name: values for name, values in _changes(root, settings).items() if name not in harmless}
+    changes = {name: values for name, values in _changes(state, settings).items() if name not in harmless}
     if changes:
         listed = "; ".join(f"{flag(name)} was {old} and is now {new}" for name, (old, new) in changes.items())
         raise FacemillError(
-            f"{root} finished at step {step}, so these settings would train nothing: {listed}. Use another "
+            f"{root} finished at step {state['step']}, so these settings would train nothing: {listed}. Use another "
             "--models-root for a new run, or raise --epochs or --max-update to go on with this one."
         )
 

@@ -29,6 +29,11 @@ class Entry:
     accuracies: Accuracies
 
 
+def ranked(entries: list[Entry]) -> list[Entry]:
+    """Best first. The later step wins a tie."""
+    return sorted(entries, key=lambda entry: (-entry.score, -entry.step))
+
+
 @dataclass
 class Ranking:
     """The best steps by the mean over some sets, best first."""
@@ -79,15 +84,14 @@ class Scoreboard:
         return ranking.checksums == self._deciding_checksums if ranking.checksums else ranking.names == self.deciding
 
     def enter(self, step: int, accuracies: Accuracies) -> None:
-        """Rank a step, if it has a score. The later step wins a tie."""
+        """Rank a step, if it has a score."""
         if (score := self.score(accuracies)) is None:
             return
         if not self.comparable:
             self.rankings = [each for each in self.rankings if not self._supersedes(each)]
             self.rankings.append(Ranking(self.deciding, self._deciding_checksums, []))
         ranking = self.rankings[-1]
-        entries = [*ranking.entries, Entry(step, score, accuracies)]
-        ranking.entries = sorted(entries, key=lambda entry: (-entry.score, -entry.step))[: self.keep]
+        ranking.entries = ranked([*ranking.entries, Entry(step, score, accuracies)])[: self.keep]
 
     def state(self) -> dict[str, Any]:
         return {"rankings": [asdict(each) for each in self.rankings], "highest": self.highest, "before": self.before}

@@ -160,7 +160,7 @@ def _build(settings: Settings, engine: Engine, watchdog: Watchdog, stops: StopRe
     if seen >= recipe.total and not start.state:
         raise FacemillError(f"--start-step {step} is not before the end of the run. Raise --max-update.")
     if seen >= recipe.total and world.rank == 0:
-        record.refuse_unused_settings(root, settings, step)
+        record.refuse_unused_settings(root, start.state, settings)
     stream = data.open_stream(dataset, settings, start.model.graph.image_size, world)
     longest_wait = min(LONGEST_WAIT, settings.stall_timeout / 4)
     turns = turns_for(engine.launch, engine.threads, longest_wait) if engine.gpu is None else None
@@ -193,7 +193,7 @@ def _build(settings: Settings, engine: Engine, watchdog: Watchdog, stops: StopRe
     _fill_centres(run, start)
 
     if world.rank == 0:
-        record.log_changes(root, settings)
+        record.log_changes(start.state, settings)
         if not run.resumed:  # it marks the folder as ours. A resume writes it with its first checkpoint.
             record.write_config(root, record.config(run))
         data.note_people(settings, dataset, validation, root)

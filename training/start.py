@@ -63,12 +63,14 @@ def _new_model(settings: Settings) -> Model:
 
 def find_start(settings: Settings, dataset: Dataset, root: Path) -> Start:
     """On rank 0. A folder that holds another run is refused before anything in it is touched."""
-    checkpoints, stored = store.Store(root), folder.read_config(root).get("identity")
+    checkpoints, config = store.Store(root), folder.read_config(root)
+    stored = config.get("identity")
     path, damaged = checkpoints.newest()
     folder.refuse_foreign_files(root, is_ours=bool(path or stored))
     if path:
         snapshot = store.read_snapshot(path, centres=False)
         state = upgraded(snapshot.state, checkpoints)
+        state.setdefault("config", config)  # release 0.1.0 kept it only in the file
         checksum = state["pretrained_checksum"]
         identity.refuse_other_settings(root, settings, dataset, state["identity"], checksum)
         rows = identity.match_dataset(root, settings, dataset, state, np.load(path / "classes.npy"))

@@ -6,7 +6,11 @@ from dataclasses import asdict
 from typing import Any
 
 from facemill.training import store
-from facemill.training.scoreboard import Entry, Ranking
+from facemill.training.scoreboard import Entry, Ranking, ranked
+
+
+def _best_first(scores: dict[int, float]) -> list[Entry]:
+    return ranked([Entry(step, score, {}) for step, score in scores.items()])
 
 
 def _rankings(state: dict[str, Any], checkpoints: store.Store) -> list[Ranking]:
@@ -21,12 +25,7 @@ def _rankings(state: dict[str, Any], checkpoints: store.Store) -> list[Ranking]:
     if state["best"]:
         score, step = state["best"]
         scores[tuple(state["scored_by"])][step] = score
-    return [
-        Ranking(
-            list(names), [], [Entry(step, found[step], {}) for step in sorted(found, key=lambda s: (-found[s], -s))]
-        )
-        for names, found in scores.items()
-    ]
+    return [Ranking(list(names), [], _best_first(found)) for names, found in scores.items()]
 
 
 def upgraded(state: dict[str, Any], checkpoints: store.Store) -> dict[str, Any]:
@@ -34,8 +33,8 @@ def upgraded(state: dict[str, Any], checkpoints: store.Store) -> dict[str, Any]:
     if "scoreboard" in state:
         return state
     highest = state["callbacks"].get("Verification")  # the built-in callback's, unless a user's had the same name
-    named = highest if isinstance(highest, dict) else {None: None}
-    built_in = all(f"{name}/accuracy_flip" in state["metrics"]["latest"] for name in named)
+    logged = state["metrics"]["latest"]
+    built_in = isinstance(highest, dict) and all(f"{name}/accuracy_flip" in logged for name in highest)
     return state | {
         "scoreboard": {"rankings": list(map(asdict, _rankings(state, checkpoints))), "highest": {}, "before": {}},
         "highest_by_name": highest if built_in else {},
