@@ -21,6 +21,7 @@ class CapturedPasses:
     """Replays `passes` on buffers of its own. Each result is overwritten by the next pass."""
 
     def __init__(self, passes: Passes, images: Tensor, gradient: Tensor, buckets: int) -> None:
+        self.passes = passes  # a graph holds bare addresses, so whatever owns its constants must stay alive
         self.images, self.gradient = images, gradient
         self.pool = torch.cuda.graph_pool_handle()
         self.forward_graph, self.outputs = self._capture(lambda: passes.forward(self.images))

@@ -1,10 +1,12 @@
 """What a GPU needs of a step, as far as a CPU can show it."""
 
 import contextlib
+import gc
 
 import numpy as np
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -28,11 +30,13 @@ class Recording(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.calls = []
+        self.calls, self.allocated = [], []
 
     def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
         result = function(*arguments, **keywords or {})
-        if not function.is_view and "empty" not in function.name():
+        if "empty" in function.name():
+            self.allocated.append(result)
+        elif not function.is_view:
             self.calls.append((function, arguments, keywords or {}, result))
         return result
 
@@ -144,6 +148,34 @@ def test_replayed_passes_train_as_direct_ones_do(replays):
         trained.append(backbone.weights())
     assert isinstance(backbone.passes, torch_capture.CapturedPasses) and len(backbone.buckets) > 1
     assert all((trained[0][name] == values).all() for name, values in trained[1].items())
+
+
+def memory_from_outside(graphs):
+    """Weak references to the memory that the graphs read and did not allocate themselves."""
+    own, foreign = {StorageWeakRef(each.untyped_storage()) for graph in graphs for each in graph.allocated}, set()
+    for _, arguments, keywords, result in (call for graph in graphs for call in graph.calls):
+        read, written = (
+            {
+                StorageWeakRef(each.untyped_storage())
+                for each in tree_leaves(part)
+                if torch.is_tensor(each) and each.numel()
+            }
+            for part in ([arguments, keywords], result)
+        )
+        foreign |= read - own
+        own |= written
+    return foreign
+
+
+def test_all_that_the_graphs_read_stays_allocated(replays):
+    """A CUDA graph holds bare addresses, so it keeps nothing alive. The fixed scale of `fc1` is one such array."""
+    backbone = small_backbone(captured=True)
+    graphs = [backbone.passes.forward_graph, *(graph for graph, _ in backbone.passes.backward_graphs)]
+    needed = memory_from_outside(graphs)
+    for graph in graphs:
+        graph.calls, graph.allocated = [], []
+    gc.collect()
+    assert len(needed) > 3 and not any(each.expired() for each in needed)
 
 
 def test_a_capture_that_gives_other_results_is_not_used(replays, monkeypatch, caplog):
