@@ -158,7 +158,7 @@ class Settings:
     precision: str = setting("auto", "The fastest that the device has.", choices=("auto", "fp32", "fp16", "bf16"))
     loss_scale: float | None = setting(None, "First value of the dynamic loss scale; else 4096 in fp16.", least=1)
     compile: str = setting("auto", "torch.compile; auto when the run repays it.", choices=("auto", "on", "off"))
-    cuda_graphs: bool = setting(True, "On PyTorch and a GPU, replay the backbone as CUDA graphs if a trial matches.")
+    cuda_graphs: bool = setting(False, "On PyTorch and a GPU, replay the backbone as CUDA graphs if a trial matches.")
 
     # Verification
     val_targets: tuple[str, ...] | None = setting(

@@ -46,7 +46,7 @@ class Check:
 
     def line(self, name: str, **flags: Any) -> Line:
         usual = {"engine": "torch", "dataset": self.faces, "network": "tiny", "batch_size": 32, "log_every": 1}
-        return script("../train.py", **usual | {"models_root": self.root / name} | flags)
+        return script("../train.py", "--cuda-graphs", **usual | {"models_root": self.root / name} | flags)
 
     def train(self, name: str, **flags: Any) -> list[dict[str, Any]]:
         self.measure(self.line(name, **flags))

@@ -76,7 +76,7 @@ def captured_if_sound(passes: Passes, images: Tensor, embedding_size: int, bucke
         cause = str(error).strip().splitlines()[0]
     passes.forget()
     log.warning(
-        "CUDA graphs are not used, so the run is slower: %s. --no-cuda-graphs skips this trial.",
+        "CUDA graphs are not used, so the run is slower: %s",
         cause,
         extra={"everywhere": True},
     )
