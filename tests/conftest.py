@@ -17,6 +17,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+@pytest.fixture(autouse=True)
+def mpirun_folder(monkeypatch):
+    """A killed mpirun leaves files named by its process number, and a later one with that number cannot start."""
+    monkeypatch.setenv("PRTE_MCA_prte_tmpdir_base", tempfile.mkdtemp(dir=CACHE.name))
+
+
 @pytest.fixture(params=["mxnet", "torch"])
 def engine(request):
     return request.param
