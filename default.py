@@ -1,8 +1,8 @@
 """Every setting of `facemill train` with its default, and the dataset, network and loss presets.
 
 Each setting is a flag (`batch_size` is `--batch-size`) and a key of the `--config` file. Flags win over the file,
-and the file over this module. None leaves the value to the presets and to the recipe in `training/recipe.py`;
-the log says what they chose. Step counts and rates that you give are taken as typed.
+and the file over this module. A value that depends on the data is None here, and `training/recipe.py` resolves it;
+the log says what was chosen. Step counts and rates that you give are taken as typed.
 """
 
 from dataclasses import dataclass, field
@@ -62,13 +62,37 @@ DEFAULTS_EDITION = 2
 # `--dataset demo`, the default, draws its own faces and changes these defaults.
 DEMO = {"network": "tiny", "batch_size": 32, "epochs": 6, "verify_start": 0, "log_every": 50}
 
-# Each network's embedding size. `networks/backbones.py` builds them.
+# Each network's embedding size. `networks/backbones.py` builds the graphs, and `networks/modules/` the MODULES.
+MODULES = ("vit_t", "vit_s", "vit_b", "vit_l")
 NETWORKS = {
     **dict.fromkeys(("r18", "r34", "r50", "r100", "r200", "mbf", "mbf_large"), 512),
+    **dict.fromkeys(("ir_18", "ir_34", "ir_50", "ir_101", "ir_se_50", *MODULES), 512),
     "y1": 128,
     "y2": 256,
     "tiny": 64,
 }
+OTHER_EMBEDDING_SIZE = 512  # of timm's networks and the user's own
+
+# What a family of networks changes of the defaults. Its OF_THE_OPTIMIZER hold only with its own optimiser.
+FAMILIES: dict[str, dict[str, Any]] = {
+    "mbf*": {"weight_decay": 1e-4},
+    "ir_*": {"dropout": 0.4},
+    "vit_*": {
+        "optimizer": "adamw",
+        "decay_norms": True,
+        "loss": "cosface",
+        "sample_ratio": 0.3,
+        "drop_path": 0.05,
+    },
+    "timm:*": {"optimizer": "adamw"},
+}
+OF_THE_OPTIMIZER = ("weight_decay", "decay_norms")
+OF_A_NEW_NETWORK = ("dropout", "drop_path")
+# The rest of a ViT's published recipe. The batch is that of its run on webface42m; elsewhere it would be too large.
+VIT_EPOCHS, VIT_WARMUP, VIT_BATCH = 40, 0.1, 24_576
+
+# What each optimiser changes of the defaults. `training/optimizers.py` has their rules and rates.
+OPTIMIZERS: dict[str, dict[str, Any]] = {"sgd": {}, "adamw": {"weight_decay": 0.1, "decay_norms": False}}
 
 # The target logit is scale * (cos(m1 * theta + m2) - m3). AdaFace sets m2 and m3 for each image from its norm.
 LOSSES = {
@@ -77,15 +101,21 @@ LOSSES = {
     "combined": {"m1": 1.0, "m2": 0.3, "m3": 0.2},
     "softmax": {"m1": 1.0, "m2": 0.0, "m3": 0.0},
     "adaface": {"m1": 1.0, "m2": 0.0, "m3": 0.0},
+    "curricularface": {"m1": 1.0, "m2": 0.5, "m3": 0.0},
 }
 
 
 def setting(default: Any, text: str, **limits: Any) -> Any:
     """A default and its help text. The limits are `choices`, `least`, `above` and `most`.
 
-    A switch may name its `opposite` flag.
+    A switch may name its `opposite` flag. With `own`, the user's code may be named in place of a choice.
     """
     return field(default=default, metadata={"help": text, **limits})
+
+
+def implied(default: Any, text: str, **limits: Any) -> Any:
+    """A setting whose default a preset, the network, the optimiser or the loss may change."""
+    return setting(default, text, implied=True, **limits)
 
 
 def chance(default: float, text: str) -> Any:
@@ -102,6 +132,7 @@ class Settings:
     resize: bool = setting(False, "Scale images of another size. They must be aligned crops already.")
     max_bad_images: int = setting(100, "Unusable images to leave out before the run stops...", least=0)
     max_bad_share: float = setting(0.001, "...or this share of the dataset, if that is more.", least=0, most=1)
+    balance: float = setting(0.0, "Draw an image by its person's count to minus this: 1 is even.", least=0, most=1)
     workers: int | None = setting(None, "Decoding threads for each rank; else up to 8, by the cores.", least=1)
 
     # Augmentation. AdaFace's recipe is 0.2 for each of crop, low resolution and photometric.
@@ -111,14 +142,24 @@ class Settings:
     augment_photometric: float = chance(0.0, "changing brightness, contrast and saturation")
     augment_jpeg: float = chance(0.0, "recompressing at a JPEG quality of 10 to 70")
     augment_cutout: float = chance(0.0, "greying out a random rectangle")
+    augment: str | None = setting(None, "Your own augmentation, after those.", choices=(), own="module:callable")
 
     # Network
-    network: str | None = setting(None, "The backbone; else r50, or the pretrained model's own.", choices=NETWORKS)
+    network: str | None = setting(
+        None,
+        "The backbone; else r50, or the pretrained model's own.",
+        choices=NETWORKS,
+        own="timm:NAME|module:callable",
+    )
     embedding_size: int | None = setting(None, "Length of an embedding; else the network's usual one.", least=2)
-    dropout: float = setting(0.0, "Dropout before the embedding layer of a new network.", least=0, most=0.9)
+    dropout: float = implied(0.0, "Before a new network's embedding layer; else 0, or 0.4 for ir_*.", least=0, most=0.9)
+    drop_path: float = implied(0.0, "In the last block of a new ViT (else 0.05) or timm network.", least=0, most=0.9)
+    freeze: tuple[str, ...] = setting((), "Patterns such as 'stage1_*' for the names of weights to leave as they are.")
     freeze_bn: bool = setting(False, "Use BatchNorm's running statistics in training, and leave them as they are.")
     pretrained: str | None = setting(None, "A MODEL to fine-tune.")
-    image_size: tuple[int, ...] | None = setting(None, "Height,width of a pretrained model, if it cannot be inferred.")
+    image_size: tuple[int, ...] | None = setting(
+        None, "Height,width of a new module, or of a model that does not say.", least=1
+    )
     input_mean: tuple[float, ...] | None = setting(None, "R[,G,B] taken from each pixel (0 to 255) for a model's file.")
     input_std: tuple[float, ...] | None = setting(None, "R[,G,B] that each pixel is then divided by.")
     bgr: bool | None = setting(None, "The colour order that a model's file takes.", opposite="rgb")
@@ -126,29 +167,43 @@ class Settings:
     start_step: int | None = setting(None, "The step that InsightFace's run had reached.", least=0)
 
     # Loss and Partial FC
-    loss: str | None = setting(None, "The margin; else arcface, or the preset's.", choices=LOSSES)
+    loss: str = implied(
+        "arcface", "The margin; else arcface, or the preset's or the ViT's.", choices=LOSSES, own="module:callable"
+    )
     scale: float | None = setting(None, "Scale s of the logits; else 64, or less in a small run.", above=0, most=128)
-    m1: float | None = setting(None, "Margin that multiplies the angle; else the loss's.", above=0)
-    m2: float | None = setting(None, "Margin added to the angle; else the loss's.", least=0, most=1.5)
-    m3: float | None = setting(None, "Margin taken from the cosine; else the loss's.", least=0, most=1)
+    m1: float = implied(1.0, "Margin that multiplies the angle; else the loss's.", above=0)
+    m2: float = implied(0.0, "Margin added to the angle; else the loss's.", least=0, most=1.5)
+    m3: float = implied(0.0, "Margin taken from the cosine; else the loss's.", least=0, most=1)
     adaface_m: float = setting(0.4, "AdaFace's margin.", least=0, most=1)
     adaface_h: float = setting(0.333, "AdaFace's sensitivity to the embedding's norm.", least=0)
     margin_ramp: int | None = setting(None, "Steps over which the margin grows from nothing; 0 for none.", least=0)
-    sample_ratio: float | None = setting(None, "Share of the classes in each step; else 1.", above=0, most=1)
+    sample_ratio: float = implied(1.0, "Share of the classes in each step; else 1, or 0.3 for a ViT.", above=0, most=1)
+    sub_centres: int = setting(1, "Centres for each class, of which the nearest counts.", least=1, most=32)
+    interclass_filter: float = setting(0.0, "Ignore other classes above this cosine; 0 for none.", least=0, most=1)
     centres: str = setting("auto", "Where class centres live on a GPU machine.", choices=("auto", "device", "host"))
 
     # Optimiser and schedule
+    optimizer: str = implied("sgd", "Else sgd, or adamw for a ViT or timm.", choices=OPTIMIZERS, own="module:Class")
     batch_size: int = setting(64, "Images for each rank in each pass; a preset has its own.", least=1)
     accumulate: int = setting(1, "Passes whose gradients add up to one step; a preset has its own.", least=1)
-    epochs: float | None = setting(None, "Length of the run in epochs; else the preset's, or 20.", above=0)
+    epochs: float | None = setting(
+        None, "Length of the run in epochs; else the preset's or 20; for a ViT, 40.", above=0
+    )
     max_update: int | None = setting(None, "Length of the run in steps, in place of epochs.", least=1)
-    backbone_lr: float | None = setting(None, "Peak learning rate; else 0.1, adjusted to the batch.", least=0)
+    backbone_lr: float | None = setting(None, "Peak rate; else 0.1 adjusted to the batch, or AdamW's 0.001.", least=0)
     memory_bank_lr: float | None = setting(None, "Peak rate of the class centres; else the backbone's.", least=0)
     schedule: str | None = setting(None, "How the rate falls.", choices=("step", "linear", "cosine"))
     lr_steps: tuple[int, ...] | None = setting(None, "Steps after which the rate falls tenfold.", least=1)
     warmup: int | None = setting(None, "Steps over which the rate rises to its peak; 0 for none.", least=0)
     momentum: float = setting(0.9, "Of SGD.", least=0, most=0.999)
-    weight_decay: float = setting(5e-4, "On the backbone and the sampled centres.", least=0, most=1)
+    betas: tuple[float, ...] = setting((0.9, 0.999), "The decay of AdamW's two moments.", least=0, most=0.999999)
+    weight_decay: float = implied(
+        5e-4, "On the backbone and sampled centres; else 5e-4, or AdamW's 0.1.", least=0, most=1
+    )
+    decay_norms: bool = implied(True, "Decay norms, biases and slopes too; else yes, but under AdamW only a ViT's.")
+    ema: float = setting(
+        0.0, "Verify and publish a moving average of the weights, with this decay.", least=0, most=0.999999
+    )
     clip_norm: float | None = setting(None, "Largest norm of the backbone's gradient; 0 for no limit.", least=0)
     seed: int = setting(0, "Decides the weights, the order of the data, augmentation and sampling.", least=0)
 
@@ -171,7 +226,7 @@ class Settings:
     )
 
     # The run folder
-    models_root: str | None = setting(None, "The run folder; else runs/DATASET-NETWORK-LOSS.")
+    models_root: str = implied("", "The run folder; else runs/DATASET-NETWORK-LOSS.")
     log_every: int = setting(20, "Steps between log lines, and the window of their medians.", least=1)
     save_every: int = setting(10_000, "Steps between checkpoints.", least=1)
     save_minutes: float = setting(25.0, "Minutes after which a checkpoint is due anyway.", above=0)

@@ -8,11 +8,11 @@ class FacemillError(Exception):
     """A mistake in a flag, file or installation. Commands print the message and no traceback."""
 
 
-def unknown(kind: str, name: str, known: Iterable[str]) -> FacemillError:
+def unknown(kind: str, name: str, known: Iterable[str], listed: bool = True) -> FacemillError:
     """The error for a name that is not one of `known`, with the nearest match if there is one."""
     choices = list(known)
     near = difflib.get_close_matches(name.lower(), choices, n=1)
-    hint = f"Did you mean {near[0]!r}?" if near else f"Choose from: {', '.join(choices)}."
+    hint = f"Did you mean {near[0]!r}?" if near else f"Choose from: {', '.join(choices) if listed else some(choices)}."
     return FacemillError(f"unknown {kind} {name!r}. {hint}")
 
 

@@ -8,12 +8,15 @@ import re
 import tomllib
 import types
 import typing
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from facemill.default import DATASETS, DEFAULTS_EDITION, DEMO, LOSSES, NETWORKS, Preset, Settings
+from facemill import default
+from facemill.default import DATASETS, DEFAULTS_EDITION, DEMO, LOSSES, MODULES, NETWORKS, Preset, Settings
 from facemill.errors import FacemillError, unknown
 from facemill.files import read_text
+from facemill.networks.module_files import LARGEST_SIDE, TIMM
 
 FIELDS = {field.name: field for field in dataclasses.fields(Settings) if "help" in field.metadata}
 RENAMED = {"frequent": "log_every", "verbose": "verify_every", "lr": "backbone_lr", "sample_rate": "sample_ratio"}
@@ -25,10 +28,32 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def is_own(name: str | None) -> bool:
+    """Whether a setting's value names the user's code."""
+    return name is not None and ":" in name and not name.startswith(TIMM)
+
+
+def is_module(network: str | None) -> bool:
+    """Whether a network is a PyTorch module, and not a graph."""
+    return network is not None and (":" in network or network in MODULES)
+
+
 def kind(name: str) -> Any:
     """A setting's type, without the None."""
     declared = FIELDS[name].type
     return typing.get_args(declared)[0] if isinstance(declared, types.UnionType) else declared
+
+
+def _choice(value: str, limits: Any) -> str:
+    """A built-in name in any letter case or, where the user's code may be named, that as it is typed."""
+    if value.lower() in limits["choices"]:
+        return value.lower()
+    if "own" in limits and value.lower().startswith(TIMM) and TIMM in limits["own"]:
+        return value.lower().replace(" ", "")
+    if "own" in limits and re.fullmatch(r".+:[^:]+", value) and not value.startswith(TIMM):
+        return value
+    allowed = [*limits["choices"], *limits.get("own", "").split("|")]
+    raise ValueError(f"must be one of {', '.join(filter(None, allowed))}, not {value!r}")
 
 
 def _one(value: Any, wanted: type, limits: Any) -> Any:
@@ -45,9 +70,7 @@ def _one(value: Any, wanted: type, limits: Any) -> Any:
     for limit, (holds, words) in LIMITS.items():
         if limit in limits and not holds(value, limits[limit]):
             raise ValueError(f"must be {words} {limits[limit]}, not {value:g}")
-    if "choices" in limits and (value := value.strip().lower()) not in limits["choices"]:
-        raise ValueError(f"must be one of {', '.join(limits['choices'])}, not {value!r}")
-    return value
+    return _choice(value.strip(), limits) if "choices" in limits else value
 
 
 def convert(name: str, value: Any, source: str) -> Any:
@@ -87,6 +110,45 @@ def read_config(path: Path) -> dict[str, Any]:
     return values
 
 
+def from_python(keywords: dict[str, Any]) -> dict[str, Any]:
+    """A caller's keywords as flags. Paths and NumPy's numbers are taken too."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return list(map(plain, value))
+        return os.fspath(value) if isinstance(value, os.PathLike) else value.item() if hasattr(value, "item") else value
+
+    for name in keywords:
+        if name in RENAMED:
+            raise FacemillError(f"{name} is called {RENAMED[name]} here")
+        if name not in FIELDS:
+            raise unknown("setting", name, FIELDS)
+    return {name: plain(value) for name, value in keywords.items()}
+
+
+def _check_network(values: dict[str, Any]) -> None:
+    network, pretrained, size = values.get("network"), values.get("pretrained"), values.get("image_size")
+    if pretrained and pretrained.startswith(TIMM):
+        raise FacemillError(f"timm's weights are asked for by their tag, as in --network {TIMM}resnet18.a1_in1k")
+    for name in ("start_step", "input_mean", "input_std", "bgr"):
+        if values.get(name) is not None and not pretrained:
+            raise FacemillError(f"{flag(name)} describes a pretrained model, so it needs --pretrained")
+    if size is not None and not (pretrained or is_module(network)):
+        raise FacemillError("--image-size needs --pretrained, or a network that is a module: the others take 112x112")
+    if size is not None and len(size) != 2:
+        raise FacemillError("--image-size must be height,width")
+    if size and is_module(network) and max(size) > LARGEST_SIDE:
+        raise FacemillError(f"--image-size must be at most {LARGEST_SIDE} a side")
+    for name in default.OF_A_NEW_NETWORK:
+        if values.get(name) and (pretrained or is_own(network)):
+            whose = "a pretrained model keeps its own graph" if pretrained else f"{network} has its own layers"
+            raise FacemillError(f"{flag(name)} shapes a new network; {whose}")
+    if values.get("drop_path") and not is_module(network):
+        raise FacemillError("--drop-path is for a ViT or a timm network")
+    if values.get("batch_size") == 1 and not (values.get("freeze_bn") or is_own(network)):
+        raise FacemillError("BatchNorm needs a --batch-size of at least 2, or --freeze-bn")
+
+
 def _check(values: dict[str, Any]) -> None:
     def given(name: str) -> bool:
         return values.get(name) is not None
@@ -99,15 +161,13 @@ def _check(values: dict[str, Any]) -> None:
         raise FacemillError(f"--lr-steps must rise: {','.join(map(str, steps))}")
     if given("pretrained_centres") and not (given("pretrained") and given("start_step")):
         raise FacemillError("--pretrained-centres needs --pretrained, and --start-step: those files hold no step")
-    for name in ("start_step", "image_size", "input_mean", "input_std", "bgr"):
-        if given(name) and not given("pretrained"):
-            raise FacemillError(f"{flag(name)} describes a pretrained model, so it needs --pretrained")
-    if given("image_size") and len(values["image_size"]) != 2:
-        raise FacemillError("--image-size must be height,width")
-    if values.get("dropout") and given("pretrained"):
-        raise FacemillError("--dropout shapes a new network; a pretrained model keeps its own graph")
-    if values.get("batch_size") == 1 and not values.get("freeze_bn"):
-        raise FacemillError("BatchNorm needs a --batch-size of at least 2, or --freeze-bn")
+    if given("pretrained_centres") and (values.get("sub_centres") or 1) > 1:
+        raise FacemillError("--pretrained-centres has one centre for each class, so it cannot fill --sub-centres")
+    if given("betas") and len(values["betas"]) != 2:
+        raise FacemillError("--betas must be two numbers")
+    if is_own(values.get("loss")) and any(map(given, ("m1", "m2", "m3"))):
+        raise FacemillError(f"--m1, --m2 and --m3 belong to the built-in losses, not to {values['loss']}")
+    _check_network(values)
     if values.get("loss") == "adaface" and (given("m2") or given("m3")):
         raise FacemillError("adaface sets m2 and m3 itself; use --adaface-m")
 
@@ -132,7 +192,11 @@ def resolve(flags: dict[str, Any], config: Path | None = None) -> Settings:
     if dataset == "demo":
         values = _later_wins(DEMO | ({"network": None} if values.get("pretrained") else {}), values)
     _check(values)
-    return complete({name: value for name, value in values.items() if value is not None})
+    settings = complete({name: value for name, value in values.items() if value is not None})
+    for name, other in (("momentum", "adamw"), ("betas", "sgd")):
+        if name in settings.typed and settings.optimizer == other:
+            raise FacemillError(f"{flag(name)} has no effect on the optimiser {other}")
+    return settings
 
 
 def _published_batch(preset: Preset, ranks: int) -> dict[str, int]:
@@ -141,26 +205,54 @@ def _published_batch(preset: Preset, ranks: int) -> dict[str, int]:
     return {"batch_size": batch_size, "accumulate": max(1, round(preset.batch / (batch_size * ranks)))}
 
 
-def complete(values: dict[str, Any], ranks: int = 1, edition: int = DEFAULTS_EDITION) -> Settings:
-    """The user's values, with what the presets imply for a job of `ranks` under that edition of the defaults."""
-    dataset = values.get("dataset", Settings.dataset)
+def is_vit(network: str | None) -> bool:
+    return network in MODULES
+
+
+def preset_of(dataset: str, network: str | None) -> Preset | None:
+    """A ViT has its own published schedule on any preset."""
     preset = DATASETS.get(dataset)
-    had_arcface = edition == 1 and dataset.startswith("glint360k")
-    loss = values.get("loss") or (preset.loss if preset and not had_arcface else "arcface")
-    network = values.get("network") or (None if values.get("pretrained") else "r50")
-    implied: dict[str, Any] = {
-        "loss": loss,
-        **LOSSES[loss],
-        "network": network,
-        "embedding_size": None if values.get("pretrained") else NETWORKS[str(network)],
-        "sample_ratio": preset.sample_ratio if preset else 1.0,
-    }
-    fine_tuning = "pretrained" in values and "start_step" not in values
-    if preset and preset.images and edition > 1 and not (fine_tuning or values.keys() & {"batch_size", "accumulate"}):
-        implied |= _published_batch(preset, ranks)
+    if not (preset and preset.images and is_vit(network)):
+        return preset
+    batch = default.VIT_BATCH if dataset == "webface42m" else preset.batch
+    return dataclasses.replace(preset, batch=batch, steps=0, drops=(), epochs=default.VIT_EPOCHS)
+
+
+def _of_family(network: str | None, values: dict[str, Any]) -> dict[str, Any]:
+    """The defaults that the network and the optimiser imply."""
+    patterns = (each for each in default.FAMILIES if network and not is_own(network) and fnmatchcase(network, each))
+    family = default.FAMILIES.get(next(patterns, ""), {})
+    own = family.get("optimizer", Settings.optimizer)
+    optimizer = values.get("optimizer", own)
+    void: tuple[str, ...] = default.OF_THE_OPTIMIZER if optimizer != own else ()
+    if "pretrained" in values:
+        void += default.OF_A_NEW_NETWORK
+    return default.OPTIMIZERS.get(optimizer, {}) | {name: value for name, value in family.items() if name not in void}
+
+
+def _folder_name(dataset: str, network: str | None, loss: str) -> str:
     path = Path(os.path.abspath(dataset))
-    name = dataset if preset else path.parent.name if path.stem == "train" else path.stem
-    implied["models_root"] = f"runs/{name}-{network or 'pretrained'}-{loss}"
+    name = dataset if dataset in DATASETS else path.parent.name if path.stem == "train" else path.stem
+    parts = (re.sub(r"[^\w.]+", "_", re.split(r"[/\\]", each)[-1]) for each in (network or "pretrained", loss))
+    return f"runs/{'-'.join([name, *parts])}"
+
+
+def complete(values: dict[str, Any], ranks: int = 1, edition: int = DEFAULTS_EDITION) -> Settings:
+    """The user's values, with what they imply for a job of `ranks` under that edition of the defaults."""
+    dataset, pretrained = values.get("dataset", Settings.dataset), "pretrained" in values
+    network = values.get("network") or (None if pretrained else "r50")
+    implied: dict[str, Any] = {"network": network}
+    if not pretrained:
+        implied["embedding_size"] = NETWORKS.get(str(network), default.OTHER_EMBEDDING_SIZE)
+    if preset := preset_of(dataset, network):
+        had_arcface = edition == 1 and dataset.startswith("glint360k")
+        implied |= {"loss": "arcface" if had_arcface else preset.loss, "sample_ratio": preset.sample_ratio}
+        fine_tuning = pretrained and "start_step" not in values
+        if preset.images and edition > 1 and not (fine_tuning or values.keys() & {"batch_size", "accumulate"}):
+            implied |= _published_batch(preset, ranks)
+    implied |= _of_family(network, values)
+    loss = (implied | values).get("loss", Settings.loss)
+    implied |= LOSSES.get(loss, {}) | {"models_root": _folder_name(dataset, network, loss)}
     return Settings(**implied | values, typed=values)
 
 

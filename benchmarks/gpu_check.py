@@ -64,7 +64,9 @@ class Check:
 
         def momentum(name: str) -> list[np.ndarray]:
             folder = self.root / name / "checkpoints/step-00000002"
-            backbone = np.concatenate([each.ravel() for each in read_params(folder / "momentum.params").values()])
+            backbone = np.concatenate(
+                [each.ravel() for each in read_params(folder / "optimizer.momentum.params").values()]
+            )
             return [backbone, np.load(folder / "centres_momentum.npy")]
 
         def difference(name: str) -> float:

@@ -1,6 +1,7 @@
 """Parts of Facemill that no command runs alone. Each prints `Iter:N` after a step, for the harness to time."""
 
 import itertools
+import json
 import os
 import time
 from pathlib import Path
@@ -15,9 +16,12 @@ from facemill.datasets.sources import open_dataset
 from facemill.engines.arrays import Update
 from facemill.evaluation import templates
 from facemill.settings import resolve
+from facemill.training.assembly import build_head
 from facemill.training.centres import Centres
+from facemill.training.extensions import load_extensions
+from facemill.training.objective import Step
 from facemill.training.sampling import Sampler
-from facemill.training.setup import build_head, open_run
+from facemill.training.setup import open_run
 
 
 @click.group()
@@ -32,22 +36,26 @@ def main() -> None:
 @click.option("--batch", type=int)
 @click.option("--size", default=512)
 @click.option("--precision", default="auto")
-def head(engine: str, classes: int, ratio: float, batch: int, size: int, precision: str) -> None:
+@click.option("--settings", "given", default="{}", help="Of the loss and the optimiser, as JSON.")
+def head(engine: str, classes: int, ratio: float, batch: int, size: int, precision: str, given: str) -> None:
+    settings = resolve(json.loads(given))
+    extensions = load_extensions(settings, {}, ["."])
     runner = engines.start(engine)
     arrays, random = runner.head_arrays(runner.precision(precision)), np.random.default_rng(0)
-    centres = Centres(range(classes), size, arrays)
+    centres = Centres(range(classes), size, arrays, slots=extensions.optimizer.slots, per_class=settings.sub_centres)
     centres.randomise(0, runner.threads)
-    softmax = build_head(resolve({}), 64, centres, runner.world)
+    softmax = build_head(settings, extensions, 64, centres, runner.world)
     embeddings = arrays.array(random.standard_normal((batch, size), np.float32))
     sampler, upcoming = Sampler(centres.owned, ratio, seed=0, rank=0), random.integers(classes, size=(1, batch))
+    one = arrays.zeros(1) + 1
     for step in itertools.count():
         labels, upcoming = upcoming, random.integers(classes, size=(1, batch))
         rows = sampler.draw(labels, step).rows
         sampler.expect(upcoming, step + 1)
-        softmax.begin(labels, rows)
+        softmax.begin(Step(labels, rows))
         _, figures = softmax.differentiate(embeddings, 0)
-        softmax.update(Update(0.1, 0.9, 5e-4, arrays.zeros(1) + 1, arrays.zeros(1)))
-        print(f"Iter:{step}", arrays.numpy(figures.loss))
+        softmax.update(Update(0.1, 5e-4, count=one + step, divisor=one, skip=arrays.zeros(1)))
+        print(f"Iter:{step}", arrays.numpy(figures["loss"]))
 
 
 @main.command()
@@ -90,7 +98,7 @@ def checkpoint(folder: Path, engine: str, classes: int) -> None:
         else:
             saver = Checkpoints()
             saver.start(run)
-            run.advance()
+            run.stepper.advance()
             samples[:], started = [process.memory_info().rss], time.perf_counter()
             saver.after_step(run)
             stalled = time.perf_counter() - started
@@ -120,7 +128,7 @@ def no_waiting(folder: Path) -> None:
     with open_run(resolve(flags | {"models_root": str(folder), "log_every": 100, "engine": "torch"})) as run:
         for step in range(10):
             torch.cuda.set_sync_debug_mode("error" if step > 2 else "default")
-            run.advance()
+            run.stepper.advance()
 
 
 if __name__ == "__main__":

@@ -85,6 +85,9 @@ def arcface_torch(work: str, given: Any) -> None:
         values = {"rec": str(given.dataset), "output": str(given.folder), "network": given.network, "val_targets": []}
         values |= {"num_classes": given.classes, "batch_size": given.batch, "frequent": 1, "num_workers": 1}
         values |= {"num_image": 10**6, "num_epoch": 1, "warmup_epoch": 0, "fp16": torch.cuda.is_available()}
+        if given.network.startswith("vit"):  # as in its published configs
+            values |= {"optimizer": "adamw", "lr": 1e-3, "weight_decay": 0.1, "sample_rate": 0.3}
+            values |= {"network": f"{given.network}_dp005_mask0", "margin_list": (1.0, 0.0, 0.4)}
         sys.modules["configs.timed"] = types.SimpleNamespace(config=values)
         peer.main(types.SimpleNamespace(config="configs/timed"))
         return

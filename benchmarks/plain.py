@@ -99,7 +99,7 @@ def mxnet(network: str, batch: int) -> None:
 
     model = backbones.initialise(backbones.build(network, NETWORKS[network]), 0)
     weights = {name: mx.nd.array(value) for name, value in model.weights.items()}
-    module = mx.mod.Module(mx.sym.load_json(to_json(model.graph)), label_names=None)
+    module = mx.mod.Module(mx.sym.load_json(to_json(model.network)), label_names=None)
     images = mx.nd.random.uniform(0, 255, (batch, 3, 112, 112))
     module.bind([(INPUT, images.shape)])
     module.set_params(weights, weights, allow_extra=True)

@@ -15,9 +15,10 @@ from typing import Any
 
 import click
 import inputs
-from harness import CORES, Line, Timing, facemill, measure, mpirun, script
+from harness import CORES, HERE, Line, Timing, facemill, measure, mpirun, script
 
 from facemill.engines.choice import gpus, installed
+from facemill.networks.backbones import IRESNET_UNITS
 from facemill.terminal import table
 
 PEER_OF = {"mxnet": "original", "torch": "arcface_torch"}
@@ -100,7 +101,9 @@ def train(bench: Bench) -> None:
     for engine in bench.engines:
         precisions = bench.precisions(engine)
         for network, ranks in product(bench.networks, bench.ranks):
-            if network.startswith("r"):
+            if engine == "mxnet" and network not in ("y1", "y2", *IRESNET_UNITS):  # the original has no such network
+                continue
+            if network not in ("y1", "y2"):
                 given = {"dataset": dataset, "folder": bench.fresh(), "network": network, "classes": CLASSES}
                 peer = bench.peer(PEER_OF[engine], "train", ranks=ranks, steps=bench.steps, batch=batch, **given)
             elif ranks == 1:  # neither peer has this network
@@ -151,6 +154,20 @@ def _head(bench: Bench, engine: str, classes: int, ratio: float, batch: int, siz
 def head(bench: Bench) -> None:
     for (classes, ratio), engine in product(bench.pick((85_742, 1), (1_000_000, 0.1)), bench.engines):
         _head(bench, engine, classes, ratio, 512, 512, with_peer=True)
+
+
+@group
+def losses(bench: Bench) -> None:
+    """The head with each other loss and optimiser, beside the plain one."""
+    own = f"{HERE.parent}/examples/my_margin.py:linear_arc"
+    others = [{"sub_centres": 3}, {"loss": "curricularface"}, {"interclass_filter": 0.4}, {"optimizer": "adamw"}]
+    for engine in bench.engines:
+        line = script("parts.py", "head", engine=engine, classes=85_742, ratio=1, batch=512)
+        plain = "arcface", measure(line, bench.steps)
+        for given in [*others, {"loss": own}]:
+            ours = measure([*line, "--settings", json.dumps(given)], bench.steps)
+            ((name, value),) = given.items()
+            bench.add(f"head, 85,742 classes, {name} {Path(str(value)).name}", engine, ours, plain)
 
 
 @group
@@ -273,7 +290,7 @@ def start(bench: Bench) -> None:
 @click.option("--only", default=",".join(GROUPS), show_default=True)
 @click.option("--sizes", default="small,large", show_default=True)
 @click.option("--engines", default=",".join(filter(installed, PEER_OF)), show_default=True)
-@click.option("--networks", default="r18,r50,y1", show_default=True)
+@click.option("--networks", default="r18,r50,y1,mbf,vit_t", show_default=True)
 @click.option("--ranks", default="1,2", show_default=True)
 @click.option("--batch-size", default=32, show_default=True)
 @click.option("--steps", default=3, show_default=True, help="The fewest to time after the first; the median counts.")

@@ -1,31 +1,26 @@
 """Users' own callbacks, and keeping a callback's failure from costing the run."""
 
 import copy
-import importlib
 import inspect
 import json
 import logging
-import os
-import sys
 from typing import Any
 
+from facemill import randomness
 from facemill.errors import FacemillError
+from facemill.training.extensions import name_of
 from facemill.training.run import Callback, Run
 
 log = logging.getLogger(__name__)
 
 
-def import_callback(spec: str, folders: list[str]) -> Callback:
-    """An instance of `module:Class`. Only a subclass of Callback is ever called."""
-    module, _, name = spec.rpartition(":" if ":" in spec else ".")
-    sys.path += [folder for folder in map(os.path.abspath, folders) if folder not in sys.path]
-    try:
-        found = getattr(importlib.import_module(module), name)
-    except (ImportError, AttributeError, ValueError, SyntaxError) as error:
-        raise FacemillError(f"cannot import the callback {spec!r}, written as module:Class: {error}") from None
-    if not (inspect.isclass(found) and issubclass(found, Callback)):
-        raise FacemillError(f"the callback {spec!r} is not a subclass of facemill.callbacks.Callback")
-    return found()
+def own_callback(given: object) -> Callback:
+    """An instance, from itself or its class. Only a subclass of Callback is ever called."""
+    if isinstance(given, Callback):
+        return given
+    if not (inspect.isclass(given) and issubclass(given, Callback)):
+        raise FacemillError(f"the callback {name_of(given)!r} is not a subclass of facemill.callbacks.Callback")
+    return given()
 
 
 class Guarded(Callback):
@@ -45,13 +40,15 @@ class Guarded(Callback):
 
     def start(self, run: Run) -> None:
         self._run = run
-        self.inner.start(run)
+        with randomness.LOCK:
+            self.inner.start(run)
 
     def _call(self, event: str, run: Run) -> None:
         if self.failed:
             return
         try:
-            getattr(self.inner, event)(run)
+            with randomness.LOCK:  # what it draws must not come out of an augmentation's seed
+                getattr(self.inner, event)(run)
         except (Exception, SystemExit) as error:
             log.error(
                 "The callback %s failed at step %d",

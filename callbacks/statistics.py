@@ -14,19 +14,19 @@ class Statistics(Callback):
         self._mark(run)
 
     def _mark(self, run: Run) -> None:
-        self.seen, self.busy, self.waited = run.seen, run.busy, run.loader.waited
+        self.seen, self.busy, self.waited = run.seen, run.stepper.busy, run.loader.waited
 
     def after_step(self, run: Run) -> None:
         if run.every(run.settings.log_every):
             self._put(run)
         if run.finished or (run.every(JUDGE_EVERY) and run.epoch >= 2):  # before that, many classes are still unmet
-            run.settle()
+            run.stepper.settle()
             classes = len(run.dataset.classes)
             sampled = max(classes * run.trainer.sampler.ratio, min(classes, run.recipe.batch))
             run.health.warn_if_not_learning(run.step, sampled)
 
     def _put(self, run: Run) -> None:
-        seconds = run.busy - self.busy
+        seconds = run.stepper.busy - self.busy
         speed = (run.seen - self.seen) / seconds
         host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         figures = run.metrics.medians() | {

@@ -12,8 +12,8 @@ from facemill.engines.world import World
 from facemill.errors import FacemillError
 from facemill.evaluation.embedding import embed_pairs
 from facemill.evaluation.metrics import accuracy_figures
-from facemill.networks.checkpoint import load_model
-from facemill.networks.graph import Model
+from facemill.networks.base import Model, Network
+from facemill.networks.saving import load_like
 from facemill.training import store
 from facemill.training.identity import weights_checksum
 from facemill.training.pretrained import load_pretrained
@@ -40,7 +40,7 @@ def _figures(raw: np.ndarray, pairs: PairSet, world: World) -> Figures:
     return figures
 
 
-def _score(run: Run, model: Model) -> dict[str, Figures]:
+def _score(run: Run, model: Model[Network]) -> dict[str, Figures]:
     """The figures of each set on which scoring works, with the images shared out over the ranks."""
 
     @cache
@@ -48,13 +48,13 @@ def _score(run: Run, model: Model) -> dict[str, Figures]:
         return run.engine.embedder(model)
 
     def embed(images: np.ndarray) -> np.ndarray:
-        run.share_cores()
+        run.stepper.share_cores()
         return embedder()(images)
 
     found, known = {}, dict[bytes, np.ndarray]()
     for name, pairs in run.validation.items():
         try:
-            raw = embed_pairs(pairs, embed, model.graph.image_size, run.world, known)
+            raw = embed_pairs(pairs, embed, model.network.image_size, run.world, known)
             found[name] = _figures(raw, pairs, run.world)
         except FacemillError as error:  # raised on all ranks alike
             log.error("Verification on %s failed at step %d, and training goes on: %s", name, run.step, error)
@@ -77,20 +77,20 @@ def _report(run: Run, found: dict[str, Figures]) -> None:
         log.info("[%s][%d]Accuracy-Highest: %.5f", name, run.step, highest)
 
 
-def _ranked_model(run: Run, step: int) -> Model | None:
+def _ranked_model(run: Run, step: int) -> Model[Network] | None:
     """On rank 0: the model of a ranked step, if it is still there."""
     with suppress(store.Damaged):
-        return store.read_snapshot(store.Store(run.folder).path(step), centres=False).model
+        return store.read_model(store.Store(run.folder).path(step), run.network)
     if run.scoreboard.published and run.scoreboard.published.step == step:
         with suppress(FacemillError, OSError):
-            return load_model(run.folder / "model_best")
+            return load_like(run.folder / "model_best", run.network)
     return None
 
 
-def _starting_model(run: Run) -> Model | None:
+def _starting_model(run: Run) -> Model[Network] | None:
     """On rank 0: the model that a fine-tune began with, if it is still there."""
     with suppress(FacemillError, OSError):
-        model = load_pretrained(run.settings)
+        model = load_pretrained(run.settings, run.extensions.building(run.engine))
         if run.origin["pretrained_checksum"] in (None, weights_checksum(model)):
             return model
     return None
@@ -100,12 +100,12 @@ def _rank_again(run: Run) -> None:
     """Other sets decide now. Score the models that were best on them, so that no worse one takes their place."""
     board, scored = run.scoreboard, {}
     for step in sorted(board.ranked_steps):
-        if model := share_model(run.graph, _ranked_model(run, step) if run.world.rank == 0 else None, run.world):
+        if model := share_model(run.network, _ranked_model(run, step) if run.rank == 0 else None, run.world):
             scored[step] = _accuracies(run, _score(run, model))
             if (score := board.score(scored[step])) is None:
                 raise FacemillError(f"the best model so far, of step {step}, cannot be scored on the new sets")
             log.info("The best model of other sets, from step %d, scores %.5f on this job's", step, score)
-    former, by_name = board.published, (run.resumed or {}).get("highest_by_name")
+    former, by_name = board.published, board.highest_by_name
     if by_name and former and abs((board.score(scored.get(former.step, {})) or 0) - former.score) <= SAME_SCORE:
         board.note({board.checksums[name]: by_name[name] for name in by_name.keys() & board.checksums.keys()})
     for step, accuracies in scored.items():
@@ -122,25 +122,25 @@ class Verification(Callback):
             return
         if not run.resumed:
             if run.settings.pretrained or run.settings.verify_start == 0:
-                found = _score(run, run.models()[0])
+                found = _score(run, run.published())
                 _report(run, found)
                 board.before = _accuracies(run, found)  # a baseline, not a result of this run
             return
         if not board.comparable:
             _rank_again(run)
         if run.settings.pretrained and not board.before.keys() >= set(board.checksums.values()):
-            model = share_model(run.graph, _starting_model(run) if run.world.rank == 0 else None, run.world)
+            model = share_model(run.network, _starting_model(run) if run.rank == 0 else None, run.world)
             board.before |= _accuracies(run, _score(run, model)) if model else {}
 
     def after_step(self, run: Run) -> None:
         due = run.every(run.recipe.verify_every) and run.step >= run.settings.verify_start
         if not (run.validation and (due or run.finished)):
             return
-        found = _score(run, run.models()[0])
+        found = _score(run, run.published())
         _report(run, found)
-        if not run.ruin():  # a ranked step must have a checkpoint
+        if not run.stepper.ruin():  # a ranked step must have a checkpoint
             accuracies = _accuracies(run, found)
-            run.score = run.scoreboard.score(accuracies)
+            run.progress.score = run.scoreboard.score(accuracies)
             run.scoreboard.note(accuracies)
             run.scoreboard.enter(run.step, accuracies)
 

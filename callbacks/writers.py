@@ -73,7 +73,7 @@ class EpochRows(Callback):
         rewind(self.path, run.step)
 
     def after_step(self, run: Run) -> None:
-        if run.seen // len(run.dataset) > run.epoch or run.finished:
+        if run.progress.epoch_ended or run.finished:
             latest = {k: v for k, v in run.metrics.latest.items() if k in self.SHOWN or k.endswith("/accuracy_flip")}
             figures = run.metrics.take_means() | {"lr": run.rate} | latest
             fields = " ".join(f"{name}:{value:.5g}" for name, value in figures.items())

@@ -48,13 +48,26 @@ def options(*decorators: Decorator) -> Decorator:
     return apply
 
 
+REPEATED = ("freeze", "callbacks")  # a second such flag adds to the first
+
+
+def _joined(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> str | None:
+    return ",".join(values) if values else None
+
+
 def _setting_option(name: str) -> Decorator:
     field, wanted = FIELDS[name], kind(name)
-    text = field.metadata["help"] + ("" if field.default in (None, ()) else f"  [default: {field.default}]")
+    text = field.metadata["help"]
+    if field.default not in (None, ()) and "implied" not in field.metadata:
+        shown = ",".join(map(str, field.default)) if isinstance(field.default, tuple) else field.default
+        text += f"  [default: {shown}]"
     if wanted is bool:
         opposite = flag(field.metadata.get("opposite", f"no_{name}"))
         return click.option(f"{flag(name)}/{opposite}", default=None, help=text)
-    metavar = "|".join(field.metadata.get("choices", ())) or {int: "N", float: "X", str: "TEXT"}.get(wanted, "A,B")
+    choices = [*field.metadata.get("choices", ()), field.metadata.get("own")]
+    metavar = "|".join(filter(None, choices)) or {int: "N", float: "X", str: "TEXT"}.get(wanted, "A,B")
+    if name in REPEATED:
+        return click.option(flag(name), metavar=metavar, help=text, multiple=True, callback=_joined)
     return click.option(flag(name), metavar=metavar, help=text)
 
 
@@ -83,7 +96,7 @@ def echo_convention(convention: Convention) -> None:
 
 
 model_option = click.option(
-    "--model", required=True, help="prefix,epoch, a prefix, a run or step folder, .pth, .ckpt or .onnx."
+    "--model", required=True, help="prefix,epoch, a prefix, a run or step folder, or a model file."
 )
 size_option = click.option("--image-size", callback=_image_size, help="Height,width, if the model does not say.")
 overwrite_option = click.option("--overwrite", is_flag=True, help="Replace the output if it exists.")

@@ -16,15 +16,29 @@ from facemill.commands.common import (
 )
 from facemill.engines.onnx_runtime import OnnxEmbedder
 from facemill.errors import FacemillError
-from facemill.evaluation.collapse import check_distinguishes, probe_faces
-from facemill.evaluation.embedding import lengths
-from facemill.evaluation.models import find_model
-from facemill.files import atomic, refuse_overwrite
-from facemill.networks.onnx_export import to_onnx
+from facemill.evaluation.collapse import check_distinguishes
+from facemill.evaluation.exporting import Written, write_checked, write_onnx
+from facemill.evaluation.models import ModelSource, find_model
+from facemill.files import refuse_overwrite
 from facemill.networks.pixels import PixelOptions
 from facemill.terminal import printable
 
-TOLERANCE = 1e-3  # of the embedding's length
+
+def _convert(source: ModelSource, engine: str, output: Path) -> Written:
+    model, convention = source.read()
+    echo_convention(convention)
+    name = "torch" if source.is_module and engine == "auto" else engine
+    embedder = engines.start(name, "cpu").embedder(model, fold=False)
+    check_distinguishes(embedder, model.network.image_size, source.name, convention, model)
+    return write_onnx(model, embedder, output, source.name)
+
+
+def _copy(source: ModelSource, output: Path) -> Written:
+    """The ONNX file that a run of the user's own module wrote, after it had compared the two."""
+    embedder = OnnxEmbedder(source.path)
+    echo_convention(embedder.convention)
+    check_distinguishes(embedder, embedder.image_size, source.name, embedder.convention)
+    return write_checked(source.path.read_bytes(), embedder, output, source.name)
 
 
 @click.command("export")
@@ -42,18 +56,9 @@ def command(
         raise FacemillError(f"the output must be an .onnx file, not {output}")
     refuse_overwrite(output, overwrite)
     source = find_model(model, image_size, pixels)
-    loaded, convention = source.read()
-    echo_convention(convention)
-    embedder = engines.start(engine, "cpu").embedder(loaded, fold=False)
-    expected = check_distinguishes(embedder, loaded.graph.image_size, source.name, convention, loaded)
-    with atomic(output) as partial:
-        partial.write_bytes(to_onnx(loaded).SerializeToString())
-        found = OnnxEmbedder(partial)(probe_faces(loaded.graph.image_size))
-        error = (lengths(found - expected) / lengths(expected)).max()
-        if not error < TOLERANCE:
-            raise FacemillError(f"the export of {source.name} differs from it by {error:.2g}, so it was not written")
-    height, width = loaded.graph.image_size
+    stand_in = source.without_code()
+    (height, width), size, error = _convert(source, engine, output) if stand_in is source else _copy(stand_in, output)
     click.echo(
         f"Wrote {printable(output)} from {printable(source.name)}: float32 RGB 0-255 of batch x 3 x {height} x {width} "
-        f"in, {loaded.graph.embedding_size} numbers out; relative difference {error:.1e}"
+        f"in, {size} numbers out; relative difference {error:.1e}"
     )

@@ -17,11 +17,14 @@ from facemill.errors import FacemillError
 from facemill.evaluation.crops import crop_warnings
 from facemill.evaluation.faces import Runtime
 from facemill.evaluation.models import find_model
+from facemill.networks.base import Network
+from facemill.networks.graph import Graph
+from facemill.networks.module_files import SUFFIX
 from facemill.networks.pixels import PixelOptions
+from facemill.networks.saving import module_of
 from facemill.terminal import printable
 from facemill.training import folder, store
 from facemill.training.scoreboard import read_rankings
-from facemill.training.upgrade import upgraded
 
 SHOWN = 10  # items of a list on the screen; --json has more
 
@@ -49,9 +52,15 @@ def _pairs(path: Path) -> dict[str, Any]:
     return audit_pairs(pairs) | {"warnings": warnings}
 
 
+def _kind_of(network: Network) -> dict[str, Any]:
+    if isinstance(network, Graph):
+        return {"operators": dict(Counter(node.op for node in network.nodes))}
+    return {"network": module_of(network).spec.name}
+
+
 def _model(spec: str, image_size: tuple[int, ...] | None, pixels: PixelOptions) -> dict[str, Any]:
     source = find_model(spec, image_size, pixels)
-    if source.is_onnx:
+    if source.without_code().is_onnx:
         faces = Runtime(device="cpu").open(source)
         sizes = {"image_size": faces.image_size, "embedding_size": faces.embedding_size}
         return {"kind": "ONNX model", "input": str(faces.convention), **sizes}
@@ -60,26 +69,27 @@ def _model(spec: str, image_size: tuple[int, ...] | None, pixels: PixelOptions) 
         "kind": "model",
         "model": source.name,
         "input": str(convention),
-        "image_size": model.graph.image_size,
-        "embedding_size": model.graph.embedding_size,
-        "parameters": model.graph.parameter_count,
-        "multiplications": model.graph.multiplications,
-        "operators": dict(Counter(node.op for node in model.graph.nodes)),
+        "image_size": model.network.image_size,
+        "embedding_size": model.network.embedding_size,
+        "parameters": model.network.parameter_count,
+        "multiplications": model.network.cost.multiplications,
+        **_kind_of(model.network),
         "weights_not_finite": model.not_finite(),
     }
 
 
 def _checkpoint(path: Path) -> dict[str, Any]:
     try:
-        state = store.verify(path)
+        store.verify(path)
+        record = store.read_saved(path, arrays=False).record
     except store.Damaged as error:
         return {"whole": False, "damage": str(error)}
-    return {"whole": True, "step": state["step"], "images_seen": state["seen"], "score": state["score"]}
+    return {"whole": True, "step": record["step"], "images_seen": record["seen"], "score": record["score"]}
 
 
 def _best(checkpoints: store.Store) -> dict[str, str]:
-    state = checkpoints.latest_state()
-    rankings = read_rankings(upgraded(state, checkpoints)["scoreboard"]) if state else []
+    saved = checkpoints.latest()
+    rankings = read_rankings(saved.parts["scoreboard"]) if saved else []
     leaders = {",".join(ranking.names): ranking.entries[0] for ranking in rankings}
     return {sets: f"{entry.score:.5f} ({checkpoints.path(entry.step).name})" for sets, entry in leaders.items()}
 
@@ -90,7 +100,9 @@ def _run(path: Path) -> dict[str, Any]:
     return {
         "kind": "run",
         **{name: config[name] for name in shown if config.get(name) is not None},
-        "models": sorted(each.name.removesuffix("-0000.params") for each in path.glob("*-0000.params")),
+        "models": sorted(
+            each.name.removesuffix(end) for end in ("-0000.params", SUFFIX) for each in path.glob(f"*{end}")
+        ),
         "best": _best(checkpoints),
         "checkpoints": {each.name: _checkpoint(each) for each in checkpoints.steps()},
     }
@@ -134,7 +146,7 @@ def command(
 ) -> None:
     """Describe and check a dataset, a pair set, a model, a run folder or a checkpoint."""
     place = Path(path)
-    holds_model = any(place.glob("*-symbol.json"))
+    holds_model = any(place.glob("*-symbol.json")) or any(place.glob(f"*{SUFFIX}"))
     if (place / store.MANIFEST).exists() and holds_model:
         report = {"kind": "checkpoint"} | _checkpoint(place)
     elif (place / "checkpoints").is_dir() or ((place / "0_hist.log").exists() and (place / folder.CONFIG).exists()):

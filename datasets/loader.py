@@ -13,12 +13,29 @@ import numpy as np
 
 from facemill.datasets.augment import augment
 from facemill.datasets.images import BadImage, Size, decode, fit
+from facemill.datasets.own_augmentation import OwnAugmentation
 from facemill.datasets.sets import Dataset
 from facemill.datasets.spot_checks import Spot, missing_spots
 from facemill.errors import FacemillError
 
 SUBSTITUTE_TRIES = 100
-_ORDER, _AUGMENT, _SUBSTITUTE = range(3)  # keep the random streams apart
+_ORDER, _AUGMENT, _SUBSTITUTE, _OWN = 0, 1, 2, 5  # keep the random streams apart, also from those of training
+
+
+def balanced(order: np.ndarray, labels: np.ndarray, power: float, random: np.random.Generator) -> np.ndarray:
+    """As many images as in the shuffled `order`, each drawn as often as its weight says, to within one.
+
+    The weights lie end to end, person by person, and evenly spaced marks draw from them. So a person's count is
+    within one too, and nobody with a weight of one image is missed in an epoch.
+    """
+    order = order[np.argsort(labels[order], kind="stable")]
+    counts = np.bincount(labels)
+    ends = np.cumsum(np.repeat(np.maximum(counts, 1.0) ** -power, counts))
+    marks = np.floor(ends * (len(order) / ends[-1]) + random.random()).astype(np.int64)
+    marks[-1] = len(order)  # whatever the rounding
+    drawn = np.repeat(order, np.diff(np.minimum(marks, len(order)), prepend=0))
+    random.shuffle(drawn)
+    return drawn
 
 
 @dataclass
@@ -32,6 +49,8 @@ class Stream:
     mirror: float = 0.5
     chances: dict[str, float] = field(default_factory=dict)  # of the changes in `augment`
     spots: list[Spot] = field(default_factory=list)  # images that were sound when the job began
+    balance: float = 0.0  # an image's chance goes by its person's count of images to minus this power
+    own: OwnAugmentation | None = None
 
     def __post_init__(self) -> None:
         self._epochs: dict[int, tuple[np.ndarray, np.ndarray]] = {}
@@ -45,6 +64,8 @@ class Stream:
                 random = np.random.default_rng([self.seed, _ORDER, epoch])
                 order = np.arange(len(self.dataset), dtype=np.int32)
                 random.shuffle(order)
+                if self.balance:
+                    order = balanced(order, self.dataset.labels, self.balance, random)
                 self._epochs = dict(list(self._epochs.items())[-1:])
                 self._epochs[epoch] = order, random.random(len(order), np.float32) < self.mirror
             return self._epochs[epoch]
@@ -110,6 +131,8 @@ class Stream:
             index, image = self._decode(order.item(place), position, bad)
             if augmenting:
                 image = augment(image, self.chances, np.random.default_rng([self.seed, _AUGMENT, position]))
+            if self.own:
+                image = self.own(image, np.random.default_rng([self.seed, _OWN, position]))
             if mirrored[place]:
                 cv2.flip(image, 1, images[row])
             else:
@@ -157,8 +180,11 @@ class Loader:
         self._queue.append(self._pool.submit(self._load, self._position))
         self._position += self._stride
 
+    def empty_batch(self) -> Batch:
+        return Batch([], np.zeros((len(self._offsets), self._batch_size), np.int32), {})
+
     def _load(self, position: int) -> Batch:
-        batch = Batch([], np.empty((len(self._offsets), self._batch_size), np.int32), {})
+        batch = self.empty_batch()
         for offset, labels in zip(self._offsets, batch.labels, strict=True):
             images = np.empty((self._batch_size, *self.stream.size, 3), np.uint8)
             self.stream.fill(position + offset, images, labels, batch.bad)

@@ -1,10 +1,11 @@
-"""The only code that imports MXNet, Horovod or PyTorch. `start` gives the rest of the program an Engine."""
+"""MXNet with Horovod, and PyTorch. `start` gives the rest of the program an Engine."""
 
 import importlib
 
 from facemill.engines.base import Engine
 from facemill.engines.choice import choose
-from facemill.engines.launch import Launch, prepare_process
+from facemill.engines.launch import Launch
+from facemill.engines.process import prepare_process
 
 
 def start(name: str = "auto", device: str = "auto", gpu: int | None = None, guest: bool = False) -> Engine:

@@ -2,63 +2,85 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, Generic
 
 import numpy as np
 
-from facemill.engines.arrays import Array, Arrays, Update
-from facemill.engines.buckets import Block, Bucket, Layout, blocks, runs_of_blocks
+from facemill.engines.arrays import Array, Arrays, Native
+from facemill.engines.buckets import Bucket, Layout, grouped, runs_of_parameters
 from facemill.engines.launch import Launch, host_memory
 from facemill.engines.world import World
 from facemill.errors import FacemillError
-from facemill.networks.graph import Graph, Model, Weights
+from facemill.networks.base import Model, Network, Weights
+from facemill.networks.graph import Graph
 from facemill.networks.passes import for_inference
 
 Embedder = Callable[[np.ndarray], np.ndarray]  # uint8 RGB images, NHWC, to raw float32 embeddings
+Staged = Any  # a batch of images, as `Engine.stage` leaves it for that engine's backbone
 
 
-class Backbone(ABC):
-    """A network in training. For each step: `forward` and `backward` once a pass, `square_norm`, then `update`."""
+@dataclass(frozen=True)
+class Execution:
+    """How a backbone runs. Only the precision changes what it computes."""
 
-    def __init__(self, model: Model, velocity: Weights | None, store: Arrays, ranks: int) -> None:
-        graph = model.graph
-        names = [name for node in graph.nodes for name in node.params]
-        if len(names) != len(set(names)):
+    batch_size: int
+    precision: str = "fp32"
+    compiled: bool = False
+    captured: bool = False  # as CUDA graphs
+
+
+class Backbone(ABC, Generic[Native]):
+    """A network in training.
+
+    For each step: `forward` and `backward` once a pass, then `square_norm`, the optimiser's update, and `settle`.
+    """
+
+    def __init__(
+        self,
+        model: Model[Network],
+        store: Arrays[Native],
+        ranks: int,
+        channels_last: bool = False,
+        tallied: bool = False,
+    ) -> None:
+        """With `tallied`, a bucket's sum has one more number for each parameter, after the gradient."""
+        network = model.network
+        if isinstance(network, Graph) and sum(len(node.params) for node in network.nodes) > len(network.weight_shapes):
             raise FacemillError("this network shares weights between layers; Facemill can run it but not train it")
-        self.graph, self.store = graph, store
-        self.buckets = []
-        for run in runs_of_blocks(graph) if ranks > 1 else [blocks(graph)]:
-            layout = self._layout(run)
+        self.network, self.store = network, store
+        self.buckets: list[Bucket[Native]] = []
+        for names in runs_of_parameters(network, ranks):
+            layout, decayed = grouped(network, names, channels_last)
+            summed: Any = store.zeros(layout.size + (len(names) if tallied else 0))
             weight = store.array(layout.flatten(model.weights))
-            momentum = store.array(layout.flatten(velocity)) if velocity else store.zeros(layout.size)
-            self.buckets.append(Bucket(run, layout, weight, momentum, gradient=store.zeros(layout.size)))
-        self.statistics_layout = Layout(graph, graph.statistics)
-        # One spare number keeps the vector from being empty in a network with no BatchNorm.
-        self.statistics = store.array(np.append(self.statistics_layout.flatten(model.weights), np.float32(0)))
-        moving = {name for node in graph.nodes for name in node.trained + node.statistics}
-        self.fixed = {name: model.weights[name] for name in names if name not in moving}
+            self.buckets.append(Bucket(layout, decayed, weight, gradient=summed[: layout.size], summed=summed))
+        self.statistics_layout = Layout(network, network.statistics)
+        self.statistics = store.array(self.flat_statistics(model.weights))  # as of the latest step that counted
+        moving = {*network.trained, *network.statistics, *network.counters}
+        self.fixed = {name: values for name, values in model.weights.items() if name not in moving}
         self._summed = 0  # buckets whose sum over the ranks has been started in this step
-        self.random = any(node.op == "Dropout" for node in graph.nodes)
 
-    def _layout(self, run: list[Block]) -> Layout:
-        """Where a bucket keeps its weights."""
-        return Layout(self.graph, (name for block in run for node in block for name in node.trained))
-
-    @abstractmethod
-    def forward(self, images: Any, seed: int) -> Array:
-        """The embeddings of staged images. `seed` decides the dropout."""
+    def flat_statistics(self, weights: Weights) -> np.ndarray:
+        """One spare number keeps the vector from being empty in a network with no BatchNorm."""
+        return np.append(self.statistics_layout.flatten(weights), np.float32(0))
 
     @abstractmethod
-    def try_forward(self, images: Any) -> Array:
+    def forward(self, images: Staged, seed: int) -> Array:
+        """The embeddings. `seed` decides the dropout."""
+
+    @abstractmethod
+    def try_forward(self, images: Staged) -> Array:
         """Like `forward`, between two steps, but it leaves no trace."""
 
     @abstractmethod
-    def backward(self, gradient: Array, first: bool, last: bool) -> None:
+    def backward(self, gradient: Any, first: bool, last: bool) -> None:
         """Add this pass to the step's gradient. The last pass also starts summing it across the ranks."""
 
     @abstractmethod
     def _start_sum(self, index: int) -> None:
-        """Start summing a bucket's gradient over the ranks."""
+        """Start summing a bucket over the ranks."""
 
     def _sum_next_bucket(self) -> None:
         """The buckets are summed from the last to the first, on every rank."""
@@ -67,36 +89,53 @@ class Backbone(ABC):
 
     def abstain(self) -> None:
         """After an error: send NaN for the gradients that the other ranks still wait for, so that all skip the step."""
-        for bucket in reversed(self.buckets[: len(self.buckets) - self._summed]):
+        waiting: list[Bucket[Any]] = self.buckets[: len(self.buckets) - self._summed]
+        for bucket in reversed(waiting):
             bucket.gradient[:] = np.nan
             self._sum_next_bucket()
 
-    @abstractmethod
-    def _settle_statistics(self, skip: Array) -> None:
-        """Keep the step's BatchNorm statistics, or go back to those from before it."""
-
     def square_norm(self) -> Array:
         """Of the step's gradient, summed over the ranks."""
-        return sum(self.store.square_sum(bucket.gradient) for bucket in self.buckets)
+        first, *others = (self.store.square_sum(bucket.gradient) for bucket in self.buckets)
+        return sum(others, first)  # type: ignore[call-overload]
 
-    def update(self, update: Update) -> None:
-        for bucket in self.buckets:
-            self.store.sgd(bucket.weight, bucket.velocity, bucket.gradient, update)
-        self._settle_statistics(update.skip)
+    def unused(self, bucket: Bucket[Native]) -> dict[str, Native]:
+        """The parameters that may have taken no part in this step, each with a flag: 1 if no rank used it."""
+        return {}
+
+    @abstractmethod
+    def _settle_buffers(self, skip: Any) -> None: ...
+
+    def settle(self, skip: Array) -> None:
+        """End a step. Keep what it did to the buffers or, if `skip`, go back to those from before it."""
+        self._settle_buffers(skip)
         self._summed = 0
 
-    def _copy(self, layout: Layout, flat: Array) -> Weights:
-        return {name: view.copy() for name, view in layout.views(self.store.numpy(flat)).items()}
+    @abstractmethod
+    def set_buffers(self, buffers: Weights) -> None:
+        """Between two steps."""
+
+    def counters(self) -> Weights:
+        return {}
+
+    def native(self, array: Any) -> Native:
+        """One of the head's arrays as one of `store`."""
+        return array
+
+    def buffers(self, statistics: Native) -> Weights:
+        """A copy, with the statistics taken from this vector, which is laid out like its own."""
+        return self.counters() | self.statistics_layout.copies(self.store.numpy(statistics))
+
+    def named(self, buckets: list[Native], statistics: Native) -> Weights:
+        """A copy of all weights, with the moving ones taken from these vectors, which are laid out like its own."""
+        found = self.fixed | self.buffers(statistics)
+        for bucket, flat in zip(self.buckets, buckets, strict=True):
+            found |= bucket.layout.copies(self.store.numpy(flat))
+        return {name: found[name] for name in self.network.weight_shapes}
 
     def weights(self) -> Weights:
-        """A copy of this rank's weights and statistics."""
-        found = self.fixed | self._copy(self.statistics_layout, self.statistics)
-        for bucket in self.buckets:
-            found |= self._copy(bucket.layout, bucket.weight)
-        return {name: found[name] for name in self.graph.weight_shapes}
-
-    def velocity(self) -> Weights:
-        return {k: v for bucket in self.buckets for k, v in self._copy(bucket.layout, bucket.velocity).items()}
+        """A copy of this rank's parameters and buffers."""
+        return self.named([bucket.weight for bucket in self.buckets], self.statistics)
 
 
 class Engine(ABC):
@@ -106,6 +145,7 @@ class Engine(ABC):
 
     def __init__(self, launch: Launch, threads: int, gpu: int | None) -> None:
         self.launch, self.threads, self.gpu = launch, threads, gpu
+        self._undo = ExitStack()
 
     @property
     def device(self) -> str:
@@ -116,30 +156,24 @@ class Engine(ABC):
         """What `auto` means here. Raises if `wanted` cannot run."""
 
     @abstractmethod
-    def backbone(
-        self,
-        model: Model,
-        velocity: Weights | None,
-        batch_size: int,
-        precision: str,
-        compiled: bool = False,
-        captured: bool = True,
-    ) -> Backbone: ...
+    def backbone(self, model: Model[Network], execution: Execution) -> Backbone: ...
 
     @abstractmethod
-    def _embedder(self, model: Model, precision: str) -> Embedder: ...
+    def _embedder(self, model: Model[Network], precision: str) -> Embedder: ...
 
-    def embedder(self, model: Model, precision: str = "fp32", fold: bool = True) -> Embedder:
-        return self._embedder(for_inference(model) if fold else model, precision)
+    def embedder(self, model: Model[Network], precision: str = "fp32", fold: bool = True) -> Embedder:
+        if fold and isinstance(model.network, Graph):
+            model = for_inference(Model(model.network, model.weights))
+        return self._embedder(model, precision)
 
     @abstractmethod
     def head_arrays(self, precision: str, compiled: bool = False) -> Arrays: ...
 
-    def stage(self, images: np.ndarray) -> Any:
+    def stage(self, images: np.ndarray) -> Staged:
         """Make a batch ready for `Backbone.forward`. Runs in the loader's threads."""
         return images
 
-    def worth_compiling(self, graph: Graph, multiplications: float) -> bool:
+    def worth_compiling(self, network: Network, multiplications: float) -> bool:
         """Whether a run of so many multiplications on each rank repays compiling the network."""
         return False
 
@@ -149,6 +183,10 @@ class Engine(ABC):
 
     def peak_gpu_memory(self) -> int:
         return 0
+
+    def close(self) -> None:
+        """Put back what this engine changed in its framework's settings. The ranks stay joined."""
+        self._undo.close()
 
 
 def check_gpu(gpu: int, count: int) -> int:

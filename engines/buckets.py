@@ -1,34 +1,41 @@
-"""Cutting a network into blocks, which compile one by one, and buckets, whose gradients are reduced together."""
+"""Weights in flat vectors, and cutting a network into buckets, whose gradients are reduced together."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from facemill.engines.arrays import Array
-from facemill.networks.graph import LINEAR, Graph, Node, Weights
+from facemill.engines.arrays import Native
+from facemill.networks.base import Network, Weights
+from facemill.networks.graph import LINEAR, Graph, Node
 
 BUCKET_ELEMENTS = 6_000_000  # of gradient, reduced in one call while the backward pass goes on
 Block = tuple[Node, ...]  # reads one value from the nodes before it, and only its last node is read after it
+Piece = TypeVar("Piece")
 
 
 class Layout:
     """Where named arrays lie in one flat vector. With `channels_last`, a filter's input channel varies fastest."""
 
-    def __init__(self, graph: Graph, names: Iterable[str], channels_last: bool = False) -> None:
-        self.shapes = {name: graph.weight_shapes[name] for name in names}
+    def __init__(self, network: Network, names: Iterable[str], channels_last: bool = False) -> None:
+        self.shapes = {name: network.weight_shapes[name] for name in names}
         self.sizes = [math.prod(shape) for shape in self.shapes.values()]
         self.size = sum(self.sizes)
+        ends = accumulate(self.sizes)
+        self.spans = {
+            name: slice(end - size, end) for name, size, end in zip(self.shapes, self.sizes, ends, strict=True)
+        }
         self.turned = {name for name, shape in self.shapes.items() if channels_last and len(shape) == 4}
 
     def flatten(self, weights: Weights) -> np.ndarray:
         parts = (weights[name].transpose(0, 2, 3, 1) if name in self.turned else weights[name] for name in self.shapes)
         return np.concatenate([np.zeros(0, np.float32), *(part.ravel() for part in parts)])
 
-    def shaped(self, parts: Sequence[Array]) -> dict[str, Array]:
-        """Views in the arrays' own shapes, of the flat vector's part for each."""
+    def shaped(self, parts: Sequence[Any]) -> dict[str, Any]:
+        """Views in the arrays' own shapes, of the flat vector's part for each. Any engine's arrays will do."""
         views = {}
         for (name, shape), part in zip(self.shapes.items(), parts, strict=True):
             if name in self.turned:
@@ -38,24 +45,52 @@ class Layout:
                 views[name] = part.reshape(shape)
         return views
 
-    def views(self, flat: Array) -> dict[str, Array]:
-        ends = accumulate(self.sizes)
-        return self.shaped([flat[end - size : end] for size, end in zip(self.sizes, ends, strict=True)])
+    def views(self, flat: Any) -> dict[str, Any]:
+        return self.shaped([flat[span] for span in self.spans.values()])
+
+    def copies(self, flat: np.ndarray) -> Weights:
+        return {name: view.copy() for name, view in self.views(flat).items()}
 
 
 @dataclass
-class Bucket:
-    """A run of blocks, with their weights, momentum and gradient each in one flat vector."""
+class Bucket(Generic[Native]):
+    """Some trained parameters, with their values and their gradient each in one flat vector."""
 
-    blocks: list[Block]
     layout: Layout
-    weight: Array
-    velocity: Array
-    gradient: Array
+    decayed: int  # the numbers at its start that are outside the network's `undecayed` group
+    weight: Native
+    gradient: Native
+    summed: Native  # what is summed over the ranks: the gradient, and perhaps more after it
+
+
+def grouped(network: Network, names: Iterable[str], channels_last: bool) -> tuple[Layout, int]:
+    """A bucket's layout, and how many of its numbers are decayed. Filters come first, so they can be cast at once."""
+    undecayed, shapes = network.undecayed, network.weight_shapes
+    ordered = sorted(names, key=lambda name: (name in undecayed, len(shapes[name]) != 4))
+    decayed = sum(math.prod(shapes[name]) for name in ordered if name not in undecayed)
+    return Layout(network, ordered, channels_last), decayed
+
+
+def runs(pieces: Iterable[Piece], weights_in: Callable[[Piece], int]) -> list[list[Piece]]:
+    """Runs of about BUCKET_ELEMENTS weights. The first is small: nothing is left to hide its reduction."""
+    found: list[list[Piece]] = [[]]
+    size = BUCKET_ELEMENTS * 3 // 4
+    for piece in pieces:
+        weights = weights_in(piece)
+        if size >= BUCKET_ELEMENTS and weights:
+            found.append([])
+            size = 0
+        found[-1].append(piece)
+        size += weights
+    return found
+
+
+def trained_in(graph: Graph, nodes: Iterable[Node]) -> list[str]:
+    return [name for node in nodes for name in node.trained if name not in graph.frozen]
 
 
 def _weights_in(graph: Graph, nodes: Iterable[Node]) -> int:
-    return sum(math.prod(graph.weight_shapes[name]) for node in nodes for name in node.trained)
+    return sum(math.prod(graph.weight_shapes[name]) for name in trained_in(graph, nodes))
 
 
 def blocks(graph: Graph) -> list[Block]:
@@ -74,15 +109,15 @@ def blocks(graph: Graph) -> list[Block]:
     return [*found, graph.nodes[start:]]
 
 
-def runs_of_blocks(graph: Graph) -> list[list[Block]]:
-    """Runs of about BUCKET_ELEMENTS weights. The first is small: nothing is left to hide its reduction."""
-    runs: list[list[Block]] = [[]]
-    size = BUCKET_ELEMENTS * 3 // 4
-    for block in blocks(graph):
-        weights = _weights_in(graph, block)
-        if size >= BUCKET_ELEMENTS and weights:
-            runs.append([])
-            size = 0
-        runs[-1].append(block)
-        size += weights
-    return runs
+def runs_of_blocks(graph: Graph, ranks: int) -> list[list[Block]]:
+    """The blocks of each bucket. A job of one rank reduces nothing, so it has one bucket."""
+    return runs(blocks(graph), lambda block: _weights_in(graph, block)) if ranks > 1 else [blocks(graph)]
+
+
+def runs_of_parameters(network: Network, ranks: int) -> list[list[str]]:
+    """The names in each bucket. A graph's are cut between its blocks."""
+    if isinstance(network, Graph):
+        return [trained_in(network, sum(run, ())) for run in runs_of_blocks(network, ranks)]
+    if ranks == 1:
+        return [list(network.trained)]
+    return runs(network.trained, lambda name: math.prod(network.weight_shapes[name]))

@@ -1,6 +1,5 @@
 """Where this process stands in its job, and the share of the machine that it should use."""
 
-import ctypes
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -65,23 +64,14 @@ def threads_per_core() -> int:
     return max(1, (psutil.cpu_count() or 1) // (psutil.cpu_count(logical=False) or psutil.cpu_count() or 1))
 
 
-def _launcher_cpus(launch: Launch) -> set[int]:
+def launcher_cpus(launch: Launch) -> set[int]:
     launcher = launcher_process()
     return os.sched_getaffinity(launcher.pid if launcher else os.getppid() if launch.launcher else 0)
 
 
 def cpus_of_job(launch: Launch) -> set[int]:
     """Those that this host's ranks have between them."""
-    return _launcher_cpus(launch) | os.sched_getaffinity(0)
-
-
-def _unpin(launch: Launch) -> None:
-    """Open MPI pins each rank of a small job to one core, with its loader and NCCL threads, and idles the rest."""
-    mine, launchers = os.sched_getaffinity(0), _launcher_cpus(launch)
-    pinned = len(mine) <= threads_per_core() and len(mine) * launch.local_size < len(launchers)
-    if launch.launcher == "mpirun" and pinned:
-        for thread in psutil.Process().threads():
-            os.sched_setaffinity(thread.id, launchers)
+    return launcher_cpus(launch) | os.sched_getaffinity(0)
 
 
 def cores(launch: Launch) -> int:
@@ -91,19 +81,3 @@ def cores(launch: Launch) -> int:
     if len(quota := _limit("cpu.max")) == 2:
         cpus = min(cpus, int(quota[0]) // int(quota[1]) // launch.local_size)
     return max(1, cpus)
-
-
-def prepare_process(launch: Launch) -> int:
-    """Set this process up for speed before an engine loads. Returns its number of compute threads."""
-    _unpin(launch)
-    if not os.environ.get("OMP_NUM_THREADS", "").isdecimal():
-        os.environ["OMP_NUM_THREADS"] = str(cores(launch))
-    libc = ctypes.CDLL(None)
-    if hasattr(libc, "mallopt") and not any(name.startswith("MALLOC_") for name in os.environ):
-        # Every step frees and allocates the same large buffers. By default glibc hands each back to the kernel,
-        # which then has to fault it in and clear it again.
-        trim_threshold, mmap_threshold = -1, -3
-        libc.mallopt(mmap_threshold, 1 << 25)  # the most that an older glibc accepts
-        libc.mallopt(mmap_threshold, 1 << 30)
-        libc.mallopt(trim_threshold, -1)
-    return max(1, int(os.environ["OMP_NUM_THREADS"]))

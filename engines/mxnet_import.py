@@ -1,13 +1,14 @@
 """MXNet, imported with the environment that it needs."""
 
-import os
 import warnings
 
 import numpy as np
 
+from facemill.engines.process import environment_defaults
 from facemill.errors import FacemillError
 from facemill.imports import hiding
 
+# Some are read at import, and others at a bind or when Horovod starts.
 DEFAULTS = {
     # oneDNN's fusing pass fails on MobileFaceNet, or gives wrong embeddings after the fast PReLU. This backend
     # fuses nothing and, unlike NONE, does not say so at every bind. Our own folding does most of the work.
@@ -25,14 +26,13 @@ DEFAULTS = {
     "HOROVOD_STALL_CHECK_DISABLE": "1",  # Facemill has its own watchdog
     "OMPI_MCA_mpi_yield_when_idle": "1",  # a waiting rank leaves the core to the others
 }
-for name, value in DEFAULTS.items():
-    os.environ.setdefault(name, value)
 
 if int(np.__version__.split(".")[0]) >= 2:
     raise FacemillError(f"MXNet needs NumPy below 2, and this is {np.__version__}. Run: pip install 'numpy<2'")
 vars(np).setdefault("bool", bool)  # MXNet 1.9.1 uses the alias that NumPy 1.24 removed
 try:
-    with warnings.catch_warnings(action="ignore"), hiding("sklearn", "scipy", "onnx"):  # they double its import time
+    # Those three packages would double its import time.
+    with environment_defaults(DEFAULTS), warnings.catch_warnings(action="ignore"), hiding("sklearn", "scipy", "onnx"):
         import mxnet as mx
 except OSError as error:
     raise FacemillError(
@@ -40,4 +40,4 @@ except OSError as error:
         "or use --engine torch. facemill doctor says more."
     ) from None
 
-__all__ = ["mx"]
+__all__ = ["DEFAULTS", "mx"]

@@ -1,31 +1,41 @@
-"""The head's and the optimiser's array operations in PyTorch."""
+"""The head's and the optimisers' array operations in PyTorch."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim.adamw import adamw
+from torch.optim.sgd import sgd
 
-from facemill.engines.arrays import Array, Arrays, Update
+from facemill.engines.arrays import Arguments, Arrays, Math, Result, Update
+
+KINDS_OF_BLOCK = 256  # one function serves them all, and each is a compilation of it
 
 
-def compile_function(function: Callable[..., Any], dynamic: bool) -> Callable[..., Any]:
+def compile_function(function: Callable[Arguments, Result], dynamic: bool) -> Callable[Arguments, Result]:
     compiled = torch.compile(function, dynamic=dynamic)
-    torch._dynamo.config.recompile_limit = 256  # one function serves every kind of block
+    torch.compiler.config.recompile_limit = max(KINDS_OF_BLOCK, torch.compiler.config.recompile_limit)
     return compiled
 
 
-class TorchArrays(Arrays):
-    math = torch
+def _number(array: object) -> Tensor:
+    """The fused kernels read their flags and counts on the device, from tensors without axes."""
+    return cast(Tensor, array).view(())
+
+
+class TorchArrays(Arrays[Tensor]):
+    math = cast(Math, torch)
 
     def __init__(self, device: torch.device, products: torch.dtype = torch.float32, compiled: bool = False) -> None:
         self.device, self.products, self.compiled = device, products, compiled
         self.tile_elements = 1 << 28 if device.type == "cuda" else 1 << 20
         self._copies = torch.cuda.Stream() if device.type == "cuda" else None
 
-    def array(self, values: np.ndarray) -> Array:
-        dtype: Any = {"f": np.float32, "i": np.int64}.get(values.dtype.kind, values.dtype)
+    def array(self, values: np.ndarray) -> Tensor:
+        dtype = np.dtype({"f": "float32", "i": "int64"}.get(values.dtype.kind, values.dtype.name))
         host = torch.from_numpy(np.require(values, dtype, ("C", "W")))
         if self.device.type == "cuda" and values.nbytes < 1 << 26:  # a copy from pageable memory would block
             return host.pin_memory().to(self.device, non_blocking=True)
@@ -42,44 +52,101 @@ class TorchArrays(Arrays):
         copy.record_stream(computing)
         return copy
 
-    def numpy(self, array: Array) -> np.ndarray:
+    def numpy(self, array: Tensor) -> np.ndarray:
         return array.detach().cpu().numpy()
 
-    def zeros(self, *shape: int) -> Array:
-        return torch.zeros(shape, device=self.device)
+    def zeros(self, *shape: int) -> Tensor:
+        return torch.zeros(shape, dtype=torch.float32, device=self.device)
 
-    def concat(self, arrays: list[Array]) -> Array:
-        return torch.cat(arrays)
+    def copy(self, array: Tensor) -> Tensor:
+        return array.clone()
 
-    def matmul(self, a: Array, b: Array, transpose_a: bool = False, transpose_b: bool = False) -> Array:
+    def concat(self, arrays: Sequence[Tensor], axis: int = 0) -> Tensor:
+        return torch.cat(list(arrays), axis)
+
+    def take(self, a: Tensor, rows: Tensor) -> Tensor:
+        return a.index_select(0, rows)
+
+    def look_up(self, table: Tensor, places: Tensor) -> Tensor:
+        return table.index_select(0, places.long().clamp(0, len(table) - 1))
+
+    def matmul(self, a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
         a, b = a.to(self.products), b.to(self.products)
         a, b = a.T if transpose_a else a, b.T if transpose_b else b
         if a.is_cuda and self.products != torch.float32:  # on a CPU, PyTorch can only round the sums too
             return torch.mm(a, b, out_dtype=torch.float32)
         return (a @ b).float()
 
-    def row_dot(self, a: Array, b: Array) -> Array:
+    def row_dot(self, a: Tensor, b: Tensor) -> Tensor:
         return torch.linalg.vecdot(a, b)
 
-    def square_sum(self, vector: Array) -> Array:
+    def square_sum(self, vector: Tensor) -> Tensor:
         return vector.dot(vector)[None]
 
-    def column_max(self, a: Array) -> Array:
+    def column_max(self, a: Tensor) -> Tensor:
         return a.amax(0)
 
-    def exp_in_place(self, a: Array) -> Array:
+    def exp_in_place(self, a: Tensor) -> Tensor:
         return a.exp_()
 
-    def take(self, a: Array, rows: Array) -> Array:
-        return a.index_select(0, rows)
+    def as_numbers(self, truths: Tensor) -> Tensor:
+        return truths.float()
 
-    def sgd(self, weight: Array, velocity: Array, gradient: Array, update: Update) -> None:
-        # The kernel of torch.optim.SGD(fused=True). It reads `found_inf` on the device.
-        torch._fused_sgd_(
-            [weight], [gradient], [velocity], weight_decay=update.decay, momentum=max(update.momentum, 1e-30),
-            lr=update.rate, dampening=0.0, nesterov=False, maximize=False, is_first_step=False,
-            grad_scale=update.divisor, found_inf=update.skip,
-        )  # fmt: skip
+    def known(self, flag: Tensor) -> bool | None:
+        return bool(flag) if flag.is_cpu else None
 
-    def fuse(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    @contextmanager
+    def undone_if(self, flag: Tensor, arrays: Sequence[Tensor]) -> Iterator[None]:
+        before = [] if self.known(flag) is False else [array.clone() for array in arrays]
+        yield
+        for array, kept in zip(arrays, before, strict=False):
+            torch.where(flag != 0, kept, array, out=array)
+
+    def sgd(self, weight: Tensor, gradient: Tensor, velocity: Tensor, update: Update, momentum: float) -> bool:
+        sgd(
+            [weight],
+            [gradient],
+            [velocity],
+            fused=True,
+            grad_scale=_number(update.divisor),
+            found_inf=_number(update.skip),
+            lr=update.rate,
+            weight_decay=update.decay,
+            momentum=max(momentum, 1e-30),  # at 0 the kernel refuses a buffer
+            dampening=0.0,
+            nesterov=False,
+            maximize=False,
+        )
+        return True
+
+    def adamw(
+        self,
+        weight: Tensor,
+        gradient: Tensor,
+        moments: Sequence[Tensor],
+        update: Update,
+        betas: Sequence[float],
+        eps: float,
+    ) -> bool:
+        adamw(
+            [weight],
+            [gradient],
+            exp_avgs=[moments[0]],
+            exp_avg_sqs=[moments[1]],
+            max_exp_avg_sqs=[],
+            state_steps=[_number(update.count - 1)],
+            fused=True,
+            grad_scale=_number(update.divisor),
+            found_inf=_number(update.skip),
+            lr=update.rate,
+            weight_decay=update.decay,
+            beta1=betas[0],
+            beta2=betas[1],
+            eps=eps,
+            amsgrad=False,
+            maximize=False,
+        )
+        return True
+
+    def fuse(self, function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         return compile_function(function, dynamic=True) if self.compiled else function

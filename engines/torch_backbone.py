@@ -1,108 +1,92 @@
-"""A network in training on PyTorch: its passes, the sums of their gradients, and BatchNorm's running statistics."""
+"""A network in training on PyTorch. Graphs and modules differ only in their Passes."""
 
-import math
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 
-import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from facemill.engines.arrays import Array
-from facemill.engines.base import Backbone
-from facemill.engines.buckets import Block, Layout
+from facemill import randomness
+from facemill.engines.base import Backbone, Execution
+from facemill.engines.buckets import Bucket
 from facemill.engines.torch_arrays import TorchArrays
-from facemill.engines.torch_capture import captured_if_sound
-from facemill.engines.torch_passes import DirectPasses, Passes, measures
-from facemill.networks.graph import Graph, Model, Weights
+from facemill.engines.torch_graph_passes import GraphPasses
+from facemill.engines.torch_module_passes import ModulePasses
+from facemill.engines.torch_passes import Passes
+from facemill.engines.torch_world import Distributed
+from facemill.engines.world import World
+from facemill.networks.base import Model, Network, Weights
+from facemill.networks.graph import Graph
+from facemill.networks.modules.network import ModuleNetwork
 
 
-class RunningStatistics:
-    """Blends each batch's statistics into the running ones, which change only when the step turns out to count."""
-
-    def __init__(self, kept: Tensor, graph: Graph, batch_size: int, arrays: TorchArrays) -> None:
-        place_of = Layout(graph, graph.statistics).views(np.arange(len(kept)))
-        places, old, new = [], [], []
-        for node in filter(measures, graph.nodes):
-            channels, *area = graph.shapes[node.name]
-            momentum = node.attrs["momentum"]
-            biased = 1 - 1 / (batch_size * math.prod(area))  # MXNet keeps the biased variance, so both engines do
-            places += [place for name in node.statistics for place in place_of[name]]
-            old += [momentum] * 2 * channels
-            new += [1 - momentum] * channels + [(1 - momentum) * biased] * channels
-        self.places = arrays.array(np.array(places, int))
-        self.old_share, self.new_share = arrays.array(np.array(old, float)), arrays.array(np.array(new, float))
-        self.kept, self.pending = kept, kept[self.places]
-
-    def add(self, measured: Tensor) -> None:
-        self.pending = self.pending * self.old_share + measured * self.new_share
-
-    def settle(self, skip: Tensor) -> None:
-        self.pending = torch.where(skip > 0, self.kept[self.places], self.pending)
-        self.kept.index_copy_(0, self.places, self.pending)
-
-
-class TorchBackbone(Backbone):
+class TorchBackbone(Backbone[Tensor]):
     """Gradients are summed in the same order on every step and after every resume."""
 
     store: TorchArrays
+    passes: Passes
 
-    def __init__(
-        self,
-        model: Model,
-        velocity: Weights | None,
-        arrays: TorchArrays,
-        ranks: int,
-        *,
-        batch_size: int,
-        precision: str,
-        compiled: bool = False,
-        captured: bool = True,
-    ) -> None:
-        super().__init__(model, velocity, arrays, ranks)
-        self.ranks, self.reductions = ranks, list[dist.Work]()
-        self.running = RunningStatistics(self.statistics, self.graph, batch_size, arrays)
-        constants = {name: arrays.array(value) for name, value in self.fixed.items()}
-        constants |= self.statistics_layout.views(self.statistics)
-        self.passes: Passes = DirectPasses(self.graph, self.buckets, constants, precision, compiled)
-        if captured and arrays.device.type == "cuda":
-            batch = torch.zeros((batch_size, *self.graph.image_size, 3), dtype=torch.uint8, device=arrays.device)
-            self.passes = captured_if_sound(self.passes, batch, self.graph.embedding_size, len(self.buckets))
+    def __init__(self, model: Model[Network], arrays: TorchArrays, world: World, execution: Execution) -> None:
+        network = model.network
+        if isinstance(network, ModuleNetwork):
+            super().__init__(model, arrays, world.size, network.survey.channels_last, tallied=True)
+            self.passes = ModulePasses(self, network, model.weights, arrays, execution)
+        else:
+            assert isinstance(network, Graph)
+            super().__init__(model, arrays, world.size, channels_last=True)
+            self.passes = GraphPasses(self, network, arrays, world.size, execution)
+        self.world, self.reductions = world, list[torch.distributed.Work]()
+        self._always = arrays.zeros(1) + 1
 
-    def _layout(self, run: list[Block]) -> Layout:
-        """The filters come first, and are channels-last like the activations, so that no gradient needs a copy."""
-        shapes = super()._layout(run).shapes
-        return Layout(self.graph, sorted(shapes, key=lambda name: len(shapes[name]) != 4), channels_last=True)
+    @contextmanager
+    def _drawing_from(self, seed: int) -> Iterator[None]:
+        if self.passes.random and self.store.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+        with randomness.seeded(seed) if self.passes.random else nullcontext():
+            yield
 
-    def forward(self, images: Tensor, seed: int) -> Array:
-        if self.random:
-            torch.manual_seed(seed)
-        embeddings, measured = self.passes.forward(self.store.upload(images))
-        self.running.add(measured)
-        return embeddings
+    def _embed(self, images: Tensor, seed: int) -> Tensor:
+        with self._drawing_from(seed), torch.enable_grad():
+            return self.passes.forward(self.store.upload(images))
 
-    def try_forward(self, images: Tensor) -> Array:
-        embeddings, _ = self.passes.forward(self.store.upload(images))
-        self.passes.forget()
-        return embeddings
+    def forward(self, images: Tensor, seed: int) -> Tensor:
+        return self._embed(images, seed)
 
-    def backward(self, gradient: Array, first: bool, last: bool) -> None:
-        for bucket, parts in zip(reversed(self.buckets), self.passes.backward(gradient), strict=True):
-            for total, part in zip(bucket.gradient.split([len(part) for part in parts]), parts, strict=True):
-                if first:
-                    total.copy_(part)
-                else:
-                    total.add_(part)
-            if last:
-                self._sum_next_bucket()
+    def try_forward(self, images: Tensor) -> Tensor:
+        try:
+            return self._embed(images, 0)
+        finally:
+            self.passes.forget()
+            self.passes.settle(skip=self._always)
+
+    def backward(self, gradient: Tensor, first: bool, last: bool) -> None:
+        with randomness.LOCK if self.passes.random else nullcontext():  # a recomputed block draws again
+            self.passes.backward(gradient, add=not first, done=self._sum_next_bucket if last else lambda: None)
 
     def _start_sum(self, index: int) -> None:
-        if self.ranks > 1:
-            self.reductions.append(dist.all_reduce(self.buckets[index].gradient, async_op=True))
+        if isinstance(self.world, Distributed):
+            self.reductions.append(self.world.start_sum(self.buckets[index].summed))
 
-    def square_norm(self) -> Array:
+    def abstain(self) -> None:
+        self.passes.forget()
+        super().abstain()
+
+    def square_norm(self) -> Tensor:
         while self.reductions:
             self.reductions.pop().wait()
-        return super().square_norm()
+        return super().square_norm()  # type: ignore[return-value]
 
-    def _settle_statistics(self, skip: Array) -> None:
-        self.running.settle(skip)
+    def unused(self, bucket: Bucket[Tensor]) -> dict[str, Tensor]:
+        places = {name: bucket.layout.size + place for place, name in enumerate(bucket.layout.shapes)}
+        return {name: bucket.summed[at : at + 1] == 0 for name, at in places.items() if name in self.passes.unused}
+
+    def _settle_buffers(self, skip: Tensor) -> None:
+        self.passes.settle(skip)
+
+    def set_buffers(self, buffers: Weights) -> None:
+        self.statistics.copy_(self.store.array(self.flat_statistics(buffers)))
+        self.passes.set_counters(buffers)
+        self.passes.settle(skip=self._always)
+
+    def counters(self) -> Weights:
+        return self.passes.counters()

@@ -10,22 +10,22 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from facemill.engines.torch_passes import Gradient, Passes
+from facemill.engines.torch_blocks import Blocks, Gradient
 
 log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 TOLERANCE = 0.05  # cuDNN's sums have no fixed order, and half precision magnifies that; a stale result is off by 1
 
 
-class CapturedPasses:
-    """Replays `passes` on buffers of its own. Each result is overwritten by the next pass."""
+class CapturedBlocks:
+    """Replays `blocks` on buffers of its own. Each result is overwritten by the next pass."""
 
-    def __init__(self, passes: Passes, images: Tensor, gradient: Tensor, buckets: int) -> None:
-        self.passes = passes  # a graph holds bare addresses, so whatever owns its constants must stay alive
+    def __init__(self, blocks: Blocks, images: Tensor, gradient: Tensor, buckets: int) -> None:
+        self.blocks = blocks  # a graph holds bare addresses, so whatever owns its constants must stay alive
         self.images, self.gradient = images, gradient
         self.pool = torch.cuda.graph_pool_handle()
-        self.forward_graph, self.outputs = self._capture(lambda: passes.forward(self.images))
-        gradients = passes.backward(self.gradient)
+        self.forward_graph, self.outputs = self._capture(lambda: blocks.forward(self.images))
+        gradients = blocks.backward(self.gradient)
         self.backward_graphs = [self._capture(lambda: next(gradients)) for _ in range(buckets)]
 
     def _capture(self, function: Callable[[], Result]) -> tuple[torch.cuda.CUDAGraph, Result]:
@@ -52,32 +52,32 @@ class CapturedPasses:
         """The graphs own their memory for good."""
 
 
-def _trial(passes: Passes, images: Tensor, gradient: Tensor) -> list[Tensor]:
+def _trial(blocks: Blocks, images: Tensor, gradient: Tensor) -> list[Tensor]:
     torch.manual_seed(1)
-    return [*passes.forward(images), *(part for each in passes.backward(gradient) for part in each)]
+    return [*blocks.forward(images), *(part for each in blocks.backward(gradient) for part in each)]
 
 
 def _agree(actual: Tensor, expected: Tensor) -> bool:
     return bool((actual.float() - expected.float()).norm() <= TOLERANCE * expected.float().norm())
 
 
-def captured_if_sound(passes: Passes, images: Tensor, embedding_size: int, buckets: int) -> Passes:
-    """Graphs of `passes` if they give the same results on a trial batch, else `passes`. `images` is an empty batch."""
+def captured_if_sound(blocks: Blocks, images: Tensor, embedding_size: int, buckets: int) -> Blocks:
+    """Graphs of `blocks` if they give the same results on a trial batch, else `blocks`. `images` is an empty batch."""
     torch.manual_seed(0)
     trial_images = torch.randint_like(images, 256)
     trial_gradient = torch.randn(len(images), embedding_size, device=images.device) / (len(images) * embedding_size)
-    expected = _trial(passes, trial_images, trial_gradient)  # this also compiles, and lets cuDNN choose its kernels
+    expected = _trial(blocks, trial_images, trial_gradient)  # this also compiles, and lets cuDNN choose its kernels
     try:
-        captured = CapturedPasses(passes, images, torch.zeros_like(trial_gradient), buckets)
+        captured = CapturedBlocks(blocks, images, torch.zeros_like(trial_gradient), buckets)
         if all(map(_agree, _trial(captured, trial_images, trial_gradient), expected)):
             return captured
         cause = "a trial step gave other results"
     except RuntimeError as error:
         cause = str(error).strip().splitlines()[0]
-    passes.forget()
+    blocks.forget()
     log.warning(
         "CUDA graphs are not used, so the run is slower: %s",
         cause,
         extra={"everywhere": True},
     )
-    return passes
+    return blocks

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from enum import Enum, auto
 from typing import Any
 
 import torch
@@ -23,6 +24,12 @@ BINARY: dict[str, Callable[[Any, Any], Tensor]] = {
 }
 
 
+class Mode(Enum):
+    INFERENCE = auto()
+    TRAINING = auto()  # as a plain PyTorch module trains
+    MEASURING = auto()  # as Facemill trains: BatchNorm's statistics are overwritten with the batch's
+
+
 def autocast(device: torch.device, precision: str) -> torch.autocast:
     low = precision != "fp32"
     return torch.autocast(device.type, DTYPES[precision] if low else None, enabled=low, cache_enabled=False)
@@ -42,10 +49,11 @@ def _convolution(node: Node, x: Tensor, weight: Tensor, bias: Tensor | None = No
     return functional.conv2d(x, weight, bias, stride, pad, dilate, groups)
 
 
-def _batch_norm(node: Node, x: Tensor, params: list[Tensor], training: bool) -> Tensor:
+def _batch_norm(node: Node, x: Tensor, params: list[Tensor], mode: Mode) -> Tensor:
     gamma, beta, mean, variance = params
-    measuring = training and not node.attrs["use_global_stats"]
-    return functional.batch_norm(x, mean, variance, gamma, beta, measuring, momentum=1.0, eps=node.attrs["eps"])
+    of_batch = mode is not Mode.INFERENCE and not node.attrs["use_global_stats"]
+    share = 1.0 if mode is Mode.MEASURING else 1 - node.attrs["momentum"]
+    return functional.batch_norm(x, mean, variance, gamma, beta, of_batch, momentum=share, eps=node.attrs["eps"])
 
 
 class _VectorisedPrelu(torch.autograd.Function):
@@ -64,8 +72,8 @@ class _VectorisedPrelu(torch.autograd.Function):
         return positive.lerp_(gradient, slope.to(x.dtype).view(-1, 1, 1)), of_slope
 
 
-def _prelu(x: Tensor, slope: Tensor) -> Tensor:
-    if x.requires_grad and x.is_cpu and x.ndim == 4 and not torch.compiler.is_compiling():
+def _prelu(x: Tensor, slope: Tensor, mode: Mode) -> Tensor:
+    if mode is Mode.MEASURING and x.requires_grad and x.is_cpu and x.ndim == 4 and not torch.compiler.is_compiling():
         return _VectorisedPrelu.apply(x, slope)
     return functional.prelu(x, slope.to(x.dtype))
 
@@ -81,8 +89,7 @@ def _pool(node: Node, x: Tensor) -> Tensor:
     return functional.avg_pool2d(x, *window, ceil_mode=full, count_include_pad=attrs["count_include_pad"])
 
 
-def apply(node: Node, inputs: list[Tensor], params: list[Tensor], training: bool) -> Tensor:
-    """A node's output. In training, BatchNorm overwrites its statistics with the batch's mean and unbiased variance."""
+def apply(node: Node, inputs: list[Tensor], params: list[Tensor], mode: Mode) -> Tensor:
     x, attrs = inputs[0], node.attrs
     op = node.op
     if op in BINARY:
@@ -90,9 +97,9 @@ def apply(node: Node, inputs: list[Tensor], params: list[Tensor], training: bool
     if op == "Convolution":
         return _convolution(node, x, *params)
     if op == "BatchNorm":
-        return _batch_norm(node, x, params, training)
+        return _batch_norm(node, x, params, mode)
     if op == "LeakyReLU":
-        return _prelu(x, params[0]) if params else functional.leaky_relu(x, attrs["slope"])
+        return _prelu(x, params[0], mode) if params else functional.leaky_relu(x, attrs["slope"])
     if op == "Activation":
         return getattr(torch, attrs["act_type"])(x)
     if op == "clip":
@@ -101,13 +108,13 @@ def apply(node: Node, inputs: list[Tensor], params: list[Tensor], training: bool
         return _pool(node, x)
     if op == "FullyConnected":
         with torch.autocast(x.device.type, enabled=False):  # the embedding is worth full precision
-            return functional.linear(x.flatten(1).float(), *params)
+            return functional.linear(x.flatten(1).to(params[0].dtype), *params)
     if op == "Flatten":
         return x.flatten(1)
     if op == "Reshape":
         return x.reshape(len(x), *(size or x.shape[axis + 1] for axis, size in enumerate(attrs["shape"][1:])))
     if op == "Dropout":
-        return functional.dropout(x, attrs["p"], training)
+        return functional.dropout(x, attrs["p"], mode is not Mode.INFERENCE)
     if op == "Concat":
         return torch.cat(inputs, 1)
     if op == "L2Normalization":
@@ -122,12 +129,12 @@ def plan(nodes: Sequence[Node]) -> Plan:
     return [(node, tuple({name for name in node.inputs if last[name] == node.name})) for node in nodes]
 
 
-def run(steps: Plan, x: Tensor, weights: dict[str, Tensor], training: bool = False) -> Tensor:
+def run(steps: Plan, x: Tensor, weights: dict[str, Tensor], mode: Mode = Mode.INFERENCE) -> Tensor:
     """The last node's output, where `x` is the first node's input: a batch of images, or an earlier block's output."""
     values = {steps[0][0].inputs[0]: _pixels(x) if x.dtype == torch.uint8 else x}
     for node, spent in steps:
         inputs, params = [values[name] for name in node.inputs], [weights[name] for name in node.params]
-        values[node.name] = apply(node, inputs, params, training)
+        values[node.name] = apply(node, inputs, params, mode)
         for name in spent:
             del values[name]
     return values[steps[-1][0].name]

@@ -15,8 +15,9 @@ import numpy as np
 from facemill.engines.choice import INSTALL_TORCH, installed
 from facemill.errors import FacemillError, some
 from facemill.networks.backbones import iresnet
+from facemill.networks.base import Model, Weights
 from facemill.networks.checkpoint import fit_weights, refuse_left_over, warn_unused
-from facemill.networks.graph import INPUT, Graph, Model, Weights
+from facemill.networks.graph import INPUT, Graph
 from facemill.networks.pixels import FLAGS, Convention, PixelOptions
 
 LAYERS = {"conv1": "conv0", "bn1": "bn0", "prelu": "relu0", "bn2": "bn1", "fc": "pre_fc1", "features": "fc1"}
@@ -63,7 +64,7 @@ def _write_tensors(path: str) -> None:
 def _read_tensors(path: Path) -> Weights:
     if not installed("torch"):
         raise FacemillError(f"reading {path} needs PyTorch. Run {INSTALL_TORCH}.")
-    # In a process of its own: importing PyTorch after Horovod for MXNet crashes.
+    # In a process of its own, so that an MXNet job does not carry PyTorch, and a damaged file cannot crash it.
     reader = subprocess.run([sys.executable, "-m", __name__, path], capture_output=True, check=False)
     if reader.returncode:
         said = reader.stderr.decode(errors="replace").strip().splitlines()
@@ -90,7 +91,9 @@ def _graph(units: list[int], stored: Weights) -> Graph:
     return Graph((replace(stem, inputs=(INPUT,)), *middle, last))
 
 
-def read_iresnet(path: Path, image_size: tuple[int, int] | None, pixels: PixelOptions) -> tuple[Model, Convention]:
+def read_iresnet(
+    path: Path, image_size: tuple[int, int] | None, pixels: PixelOptions
+) -> tuple[Model[Graph], Convention]:
     """A model that takes RGB from 0 to 255, and what the file's own network gets of that."""
     tensors = _read_tensors(path)
     prefixes = [found[1] for key in tensors if (found := FIRST_UNIT.fullmatch(key))]

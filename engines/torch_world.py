@@ -1,15 +1,17 @@
 """torch.distributed under mpirun, torchrun and srun."""
 
+import atexit
 import os
 import socket
 import subprocess
+import sys
 from datetime import timedelta
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
-from facemill.engines.arrays import Array
 from facemill.engines.launch import Launch
 from facemill.engines.world import World
 from facemill.errors import FacemillError
@@ -20,6 +22,7 @@ MEETING = timedelta(minutes=10)  # for all ranks to start
 
 def _meet_through_mpi(launch: Launch, host: str | None) -> dist.Store:
     """Rank 0 listens on a free port, and MPI tells the others which."""
+    users_own = "mpi4py.MPI" in sys.modules
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
@@ -34,7 +37,8 @@ def _meet_through_mpi(launch: Launch, host: str | None) -> dist.Store:
         text = f"{host} {store.port}".ljust(len(address))
         address[:] = np.frombuffer(text.encode(), np.uint8)
     MPI.COMM_WORLD.Bcast(address)
-    MPI.Finalize()
+    if not users_own:
+        MPI.Finalize()
     host, port = address.tobytes().decode().split()
     return store if launch.rank == 0 else dist.TCPStore(host, int(port), timeout=MEETING)
 
@@ -64,27 +68,38 @@ class Distributed(World):
     def __init__(self, launch: Launch, on_gpu: bool) -> None:
         super().__init__(launch.rank, launch.size)
         backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
-        dist.init_process_group(backend, timeout=PATIENCE, store=_meet(launch), rank=self.rank, world_size=self.size)
+        if dist.is_initialized():  # by the user's script
+            self.group = dist.new_group(backend=backend, timeout=PATIENCE)
+        else:
+            store = _meet(launch)
+            dist.init_process_group(backend, timeout=PATIENCE, store=store, rank=self.rank, world_size=self.size)
+            self.group = dist.group.WORLD
+            atexit.register(self.close)
+
+    def start_sum(self, array: Tensor) -> dist.Work:
+        """In place."""
+        return dist.all_reduce(array, group=self.group, async_op=True)
 
     def _gather(self, values: np.ndarray) -> np.ndarray:
         return self.all_gather(torch.tensor(values)[None]).numpy()
 
     def _broadcast(self, values: np.ndarray, root: int) -> np.ndarray:
-        dist.broadcast(torch.from_numpy(values), root)
+        dist.broadcast(torch.from_numpy(values), root, self.group)
         return values
 
-    def all_gather(self, array: Array) -> Array:
+    def all_gather(self, array: Tensor) -> Tensor:  # type: ignore[override]
         joined = array.new_empty((self.size * len(array), *array.shape[1:]))
-        dist.all_gather(list(joined.chunk(self.size)), array.contiguous())
+        dist.all_gather(list(joined.chunk(self.size)), array.contiguous(), self.group)
         return joined
 
-    def reduce_scatter(self, array: Array) -> Array:
+    def reduce_scatter(self, array: Tensor) -> Tensor:  # type: ignore[override]
         if not array.is_cuda:  # Gloo's reduce-scatter is an all-reduce underneath
-            dist.all_reduce(array)
+            dist.all_reduce(array, group=self.group)
             return array.chunk(self.size)[self.rank]
         part = array.new_empty((len(array) // self.size, *array.shape[1:]))
-        dist.reduce_scatter(part, list(array.chunk(self.size)))
+        dist.reduce_scatter(part, list(array.chunk(self.size)), group=self.group)
         return part
 
     def close(self) -> None:
-        dist.destroy_process_group()
+        if dist.is_initialized():
+            dist.destroy_process_group(self.group)

@@ -15,7 +15,8 @@ from facemill.datasets.synthetic import draw_face
 from facemill.engines.base import Embedder
 from facemill.errors import FacemillError
 from facemill.evaluation.embedding import lengths, unit
-from facemill.networks.graph import Model
+from facemill.networks.base import Model, Network
+from facemill.networks.graph import Graph
 from facemill.networks.pixels import FLAGS, Convention
 from facemill.terminal import printable
 
@@ -44,16 +45,22 @@ def _radius(raw: np.ndarray) -> float:
     return float(lengths(directions - directions.mean(0)).max())
 
 
-def _may_be_young(raw: np.ndarray, model: Model | None) -> bool:
+def _running_variances(model: Model[Network]) -> list[np.ndarray]:
+    if isinstance(model.network, Graph):
+        return [model.weights[node.statistics[1]] for node in model.network.nodes if node.statistics]
+    return [model.weights[name] for name in model.network.statistics if name.endswith("running_var")]
+
+
+def _may_be_young(raw: np.ndarray, model: Model[Network] | None) -> bool:
     if np.allclose(lengths(raw), 1, atol=1e-3):  # normalised, so the length says nothing
         return False
-    variances = [model.weights[node.statistics[1]] for node in model.graph.nodes if node.statistics] if model else []
+    variances = _running_variances(model) if model else []
     short = lengths(raw).max() < YOUNG_COMPONENT * np.sqrt(raw.shape[1])
     return bool(short) and all(each.max() > YOUNG_VARIANCE for each in variances)
 
 
 def check_distinguishes(
-    embed: Embedder, size: Size, name: str, convention: Convention, model: Model | None = None
+    embed: Embedder, size: Size, name: str, convention: Convention, model: Model[Network] | None = None
 ) -> np.ndarray:
     """The raw embeddings of `probe_faces`. Raises Collapsed unless they differ. `model` is what `embed` runs."""
     try:  # one at a time: an engine would pad later single images to the size of this batch

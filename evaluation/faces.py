@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,15 +13,21 @@ from facemill import engines
 from facemill.datasets.align import CONTESTED, Cropper, Remarks
 from facemill.datasets.images import BadImage, Size, WrongSize, decode, read_file
 from facemill.engines.base import Embedder, Engine
-from facemill.engines.choice import gpus
+from facemill.engines.choice import INSTALL_TORCH, gpus, installed
 from facemill.engines.launch import Launch
 from facemill.engines.world import World
 from facemill.errors import FacemillError
 from facemill.evaluation.collapse import check_distinguishes
 from facemill.evaluation.embedding import embed_batches, unit
 from facemill.evaluation.models import ModelSource, find_model
-from facemill.networks.pixels import Convention, Numbers, PixelOptions
+from facemill.imports import import_object
+from facemill.networks.base import Model, Network
+from facemill.networks.pixels import SCALES_ITSELF, Convention, Numbers, PixelOptions
+from facemill.networks.saving import Building
 from facemill.terminal import printable
+
+if TYPE_CHECKING:
+    from torch import nn
 
 log = logging.getLogger(__name__)
 Picture = str | os.PathLike[str] | bytes | np.ndarray
@@ -35,9 +42,31 @@ def _pixels(picture: Picture) -> np.ndarray:
 
 
 class FaceModel:
-    def __init__(self, embedder: Embedder, image_size: Size, convention: Convention, batch_size: int = 64) -> None:
-        self.embedder, self.image_size, self.batch_size = embedder, image_size, batch_size
+    def __init__(
+        self,
+        embedder: Embedder,
+        image_size: Size,
+        convention: Convention,
+        batch_size: int = 64,
+        *,
+        trainable: Callable[[], Model[Network]],
+    ) -> None:
+        """`trainable` gives the model behind `embedder`, or raises with the reason that there is none."""
+        self.embedder, self.image_size, self.batch_size, self._trainable = embedder, image_size, batch_size, trainable
         self.convention = convention  # what the file is fed; `embedder` itself always takes RGB from 0 to 255
+
+    @classmethod
+    def of(cls, model: Model[Network], engine: Engine) -> "FaceModel":
+        """For a model of a run."""
+        return cls(engine.embedder(model), model.network.image_size, SCALES_ITSELF, trainable=lambda: model)
+
+    def torch(self) -> "nn.Module":
+        """A new torch.nn.Module, in eval mode on the CPU: float RGB from 0 to 255 as NCHW, to raw embeddings."""
+        if not installed("torch"):
+            raise FacemillError(f"PyTorch is not installed. Run {INSTALL_TORCH}.")
+        from facemill.engines.torch_models import as_module
+
+        return as_module(self._trainable())
 
     @cached_property
     def embedding_size(self) -> int:
@@ -133,17 +162,27 @@ class Runtime:
         if self._launch.size > 1:
             raise FacemillError(f"{command} runs in one process; start it without {self._launch.launcher}")
 
-    def open(self, source: ModelSource) -> FaceModel:
-        """Raises Collapsed for a model that gives all faces the same embedding."""
-        return self._open_onnx(source) if source.is_onnx else self._open_graph(source)
+    @cached_property
+    def _engine_for_modules(self) -> Engine:
+        """PyTorch, also where the ranks have met on MXNet."""
+        if self._name != "auto" or (self._launch.size > 1 and self.engine.name == "torch"):
+            return self.engine
+        if self._launch.size > 1:
+            return engines.start("torch", self._device, self._launch.local_rank, guest=True)
+        return engines.start("torch", self._device, self._gpu, self._guest)
 
-    def _open_graph(self, source: ModelSource) -> FaceModel:
-        model, convention = source.read()
-        embedder = self.engine.embedder(model, self.engine.precision(self._precision))
-        check_distinguishes(embedder, model.graph.image_size, source.name, convention, model)
-        return FaceModel(embedder, model.graph.image_size, convention, self._batch_size)
+    def open(self, source: ModelSource, network: object = None) -> FaceModel:
+        """Raises Collapsed for a model that gives all faces the same embedding. `network` is the user's own."""
+        running = source.without_code() if network is None else source
+        if running.is_onnx:
+            return self._open_onnx(running, source.load)
+        engine = self._engine_for_modules if source.is_module else self.engine
+        model, convention = source.read(Building(network))
+        embedder = engine.embedder(model, engine.precision(self._precision))
+        check_distinguishes(embedder, model.network.image_size, source.name, convention, model)
+        return FaceModel(embedder, model.network.image_size, convention, self._batch_size, trainable=lambda: model)
 
-    def _open_onnx(self, source: ModelSource) -> FaceModel:
+    def _open_onnx(self, source: ModelSource, trainable: Callable[[], Model[Network]]) -> FaceModel:
         from facemill.engines.onnx_runtime import OnnxEmbedder, has_cuda
 
         if self._precision != "fp32":
@@ -157,7 +196,7 @@ class Runtime:
         threads = self.engine.threads if self._launch.size > 1 else 0
         embedder = OnnxEmbedder(source.path, source.image_size, source.pixels, threads, gpu)
         check_distinguishes(embedder, embedder.image_size, source.name, embedder.convention)
-        return FaceModel(embedder, embedder.image_size, embedder.convention, self._batch_size)
+        return FaceModel(embedder, embedder.image_size, embedder.convention, self._batch_size, trainable=trainable)
 
 
 def load(
@@ -170,9 +209,15 @@ def load(
     input_mean: Numbers | None = None,
     input_std: Numbers | None = None,
     bgr: bool | None = None,
+    network: object = None,
 ) -> FaceModel:
-    """Load anything that the commands take as --model."""
+    """Load anything that the commands take as --model.
+
+    A model of your own module runs from its ONNX file, unless `network` is that module or your function for it.
+    """
+    if isinstance(network, str):
+        network = import_object(network, "network", ["."])
     source = find_model(os.fspath(model), image_size, PixelOptions.parse(input_mean, input_std, bgr))
-    faces = Runtime(engine, device, batch_size=batch_size, guest=True).open(source)
+    faces = Runtime(engine, device, batch_size=batch_size, guest=True).open(source, network)
     log.info("%s: input %s", printable(source.name), faces.convention)
     return faces

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from facemill.networks.graph import INPUT, LINEAR, Graph, Model, Node, Weights
+from facemill.networks.base import Model, Weights
+from facemill.networks.graph import INPUT, LINEAR, Graph, Node
 
 IRESNET_UNITS = {
     "r18": (2, 2, 2, 2),
@@ -15,6 +17,7 @@ IRESNET_UNITS = {
     "r100": (3, 13, 30, 3),
     "r200": (6, 26, 60, 6),
 }
+IR_UNITS = {"ir_18": "r18", "ir_34": "r34", "ir_50": "r50", "ir_101": "r100", "ir_se_50": "r50"}  # as in that IResNet
 MOBILE_BLOCKS = {"y1": (1, 4, 6, 2), "y2": (2, 8, 16, 4)}
 WIDE_MOBILE = {"mbf": ((1, 4, 6, 2), 2), "mbf_large": ((2, 8, 12, 4), 4)}  # blocks, and the widening
 BATCH_NORM_PARAMS = ("gamma", "beta", "moving_mean", "moving_var")
@@ -59,22 +62,49 @@ class Builder:
         return Graph(tuple(self.nodes))
 
 
-def iresnet(
-    units: Sequence[int], embedding_size: int, dropout: float = 0.0, eps: float = 2e-5, pixel_scale: float = 1 / 128
-) -> Graph:
-    net = Builder(eps, pixel_scale)
-    x = net.prelu(net.norm(net.conv(net.pixels, "conv0", 64, 3), "bn0"), "relu0")
-    for stage, count in enumerate(units):
-        width = 64 << stage
-        for unit in range(count):
-            name = f"stage{stage + 1}_unit{unit + 1}"
-            y = net.conv(net.norm(x, f"{name}_bn1"), f"{name}_conv1", width, 3)
-            y = net.prelu(net.norm(y, f"{name}_bn2"), f"{name}_relu1")
-            y = net.norm(net.conv(y, f"{name}_conv2", width, 3, stride=1 if unit else 2), f"{name}_bn3")
-            if not unit:
-                x = net.norm(net.conv(x, f"{name}_conv1sc", width, 1, stride=2), f"{name}_sc")
-            x = net.add(y, x)
-    return net.finish(net.norm(x, "bn1"), embedding_size, dropout, eps=eps)
+class ResidualBuilder(Builder):
+    """IResNet's layers."""
+
+    def gate(self, x: str, name: str, width: int) -> str:
+        """Squeeze and excitation."""
+        y = self.node("Pooling", f"{name}_pool", x, pool_type="avg", global_pool=True)
+        y = self.node("Activation", f"{name}_relu", self.conv(y, f"{name}_conv1", width // 16, 1), act_type="relu")
+        y = self.node("Activation", f"{name}_sigmoid", self.conv(y, f"{name}_conv2", width, 1), act_type="sigmoid")
+        return self.node("broadcast_mul", f"{name}_mul", x, y)
+
+    def branch(self, x: str, name: str, width: int, stride: int) -> str:
+        x = self.conv(self.norm(x, f"{name}_bn1"), f"{name}_conv1", width, 3)
+        x = self.prelu(self.norm(x, f"{name}_bn2"), f"{name}_relu1")
+        return self.norm(self.conv(x, f"{name}_conv2", width, 3, stride), f"{name}_bn3")
+
+    def body(self, units: Sequence[int], plain_first_shortcut: bool = False, gated: bool = False) -> str:
+        x = self.prelu(self.norm(self.conv(self.pixels, "conv0", 64, 3), "bn0"), "relu0")
+        for stage, count in enumerate(units):
+            width = 64 << stage
+            for unit in range(count):
+                name = f"stage{stage + 1}_unit{unit + 1}"
+                y = self.branch(x, name, width, stride=1 if unit else 2)
+                if gated:
+                    y = self.gate(y, f"{name}_se", width)
+                if unit == 0 and stage == 0 and plain_first_shortcut:
+                    x = self.node("Pooling", f"{name}_sc", x, stride=(2, 2))
+                elif unit == 0:
+                    x = self.norm(self.conv(x, f"{name}_conv1sc", width, 1, stride=2), f"{name}_sc")
+                x = self.add(y, x)
+        return self.norm(x, "bn1")
+
+
+def iresnet(units: Sequence[int], embedding_size: int, dropout: float = 0.0, eps: float = 2e-5) -> Graph:
+    net = ResidualBuilder(eps)
+    return net.finish(net.body(units), embedding_size, dropout, eps=eps)
+
+
+def ir(units: Sequence[int], embedding_size: int, dropout: float, gated: bool) -> Graph:
+    """As in AdaFace and CVLface: the first shortcut has no weights, and the last BatchNorm no scale or shift."""
+    net = ResidualBuilder(eps=1e-5, pixel_scale=1 / 127.5)
+    x = net.body(units, plain_first_shortcut=True, gated=gated)
+    *nodes, last = net.finish(x, embedding_size, dropout, eps=net.eps).nodes
+    return Graph((*nodes, replace(last, frozen=True)))
 
 
 class MobileBuilder(Builder):
@@ -138,6 +168,8 @@ def tiny(embedding_size: int, dropout: float = 0.0) -> Graph:
 def build(name: str, embedding_size: int, dropout: float = 0.0) -> Graph:
     if name in IRESNET_UNITS:
         return iresnet(IRESNET_UNITS[name], embedding_size, dropout)
+    if name in IR_UNITS:
+        return ir(IRESNET_UNITS[IR_UNITS[name]], embedding_size, dropout, gated="_se_" in name)
     if name in MOBILE_BLOCKS:
         return mobilefacenet(MOBILE_BLOCKS[name], embedding_size, dropout)
     if name in WIDE_MOBILE:
@@ -145,7 +177,7 @@ def build(name: str, embedding_size: int, dropout: float = 0.0) -> Graph:
     return {"tiny": tiny}[name](embedding_size, dropout)
 
 
-def initialise(graph: Graph, seed: int, deviations: dict[str, float] | None = None) -> Model:
+def initialise(graph: Graph, seed: int, deviations: dict[str, float] | None = None) -> Model[Graph]:
     """He initialisation by fan-out, unless `deviations` has one for the operator.
 
     NumPy draws the weights, so that every rank and engine starts from the same ones.

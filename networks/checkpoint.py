@@ -10,7 +10,8 @@ import numpy as np
 
 from facemill.errors import FacemillError, some
 from facemill.files import atomic, read_text, write_text
-from facemill.networks.graph import Graph, Model, Weights
+from facemill.networks.base import Model, Weights
+from facemill.networks.graph import Graph
 from facemill.networks.params import read_params, write_params
 from facemill.networks.pixels import Convention, PixelOptions, graph_convention, input_layers
 from facemill.networks.symbol import parse_symbol, to_json
@@ -31,20 +32,20 @@ def params_path(prefix: Path, epoch: int = 0) -> Path:
     return Path(f"{prefix}-{epoch:04d}.params")
 
 
-def save_model(prefix: Path, model: Model) -> None:
-    statistics = set(model.graph.statistics)
-    write_text(symbol_path(prefix), to_json(model.graph))
+def save_model(prefix: Path, model: Model[Graph]) -> None:
+    statistics = set(model.network.statistics)
+    write_text(symbol_path(prefix), to_json(model.network))
     with atomic(params_path(prefix)) as partial:
         write_params(partial, {f"{'aux' if k in statistics else 'arg'}:{k}": v for k, v in model.weights.items()})
 
 
-def load_model(prefix: Path, epoch: int = 0, image_size: tuple[int, int] | None = None) -> Model:
+def load_model(prefix: Path, epoch: int = 0, image_size: tuple[int, int] | None = None) -> Model[Graph]:
     return read_model(prefix, epoch, image_size, PixelOptions())[0]
 
 
 def read_model(
     prefix: Path, epoch: int, image_size: tuple[int, int] | None, pixels: PixelOptions
-) -> tuple[Model, Convention]:
+) -> tuple[Model[Graph], Convention]:
     """A model that takes RGB from 0 to 255, and what the file's own graph gets of that."""
     graph, sized, variables = parse_symbol(read_text(symbol_path(prefix)), str(symbol_path(prefix)))
     path = params_path(prefix, epoch)
@@ -54,7 +55,7 @@ def read_model(
     # A classifier may be stored beside a graph that ends before it: matrices of the embedding's size, and vectors.
     unnamed = sorted(stored.keys() - model.weights.keys() - variables)
     shapes = {name: [size for size in stored[name].shape if size != 1] for name in unnamed}
-    size = model.graph.embedding_size
+    size = model.network.embedding_size
     refuse_left_over([name for name, shape in shapes.items() if shape[2:] or (shape[1:] and size not in shape)], path)
     warn_unused(stored.keys() - model.weights.keys(), path)
     return model, convention
@@ -69,13 +70,13 @@ def _takes_grey(graph: Graph, stored: Weights) -> bool:
 
 def fit_weights(
     graph: Graph, stored: Weights, convention: Convention, image_size: tuple[int, int] | None, source: Path
-) -> Model:
+) -> Model[Graph]:
     """The model behind its input layers, at `image_size` or else at the first usual size that the weights fit."""
     if image_size and max(image_size) > LARGEST_SIDE:
         raise FacemillError(f"{source}: an input of {image_size[1]}x{image_size[0]} is over {LARGEST_SIDE} a side")
     front = input_layers(graph, convention)
     stored = stored | front.weights
-    graphs = [replace(front.graph, image_size=size) for size in ([image_size] if image_size else USUAL_SIZES)]
+    graphs = [replace(front.network, image_size=size) for size in ([image_size] if image_size else USUAL_SIZES)]
     return assemble(next((each for each in graphs if _fits(each, stored)), graphs[0]), stored, source)
 
 
@@ -101,7 +102,7 @@ def _fits(graph: Graph, stored: Weights) -> bool:
         return False
 
 
-def assemble(graph: Graph, stored: Weights, source: Path) -> Model:
+def assemble(graph: Graph, stored: Weights, source: Path) -> Model[Graph]:
     """Match stored arrays to a graph. Whatever is missing or misshapen is named."""
     try:
         shapes = graph.weight_shapes

@@ -2,17 +2,16 @@
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from facemill.errors import FacemillError
+from facemill.networks.base import Cost, Shape
 
 INPUT = "data"
-Shape = tuple[int, ...]
-Weights = dict[str, np.ndarray]
 
 # Every operator that the engines and the ONNX export take, with its attributes at MXNet's defaults.
 OPERATORS: dict[str, dict[str, Any]] = {
@@ -70,7 +69,7 @@ class Node:
 
     @property
     def trained(self) -> tuple[str, ...]:
-        """The weights that SGD moves: no running statistics, and no fixed scale."""
+        """The weights that an optimiser moves: no running statistics, and no fixed scale."""
         if self.frozen:
             return ()
         return self.params[int(self.attrs["fix_gamma"]) : 2] if self.op == "BatchNorm" else self.params
@@ -78,10 +77,11 @@ class Node:
 
 @dataclass(frozen=True)
 class Graph:
-    """Nodes in running order. The input is RGB 0-255 in NCHW; the last node is the embedding."""
+    """A Network of nodes in running order. The input is RGB 0-255 in NCHW; the last node is the embedding."""
 
     nodes: tuple[Node, ...]
     image_size: tuple[int, int] = (112, 112)
+    frozen: frozenset[str] = frozenset()  # weights that this job leaves alone; no file keeps that
 
     @property
     def output(self) -> str:
@@ -96,16 +96,39 @@ class Graph:
         return [name for node in self.nodes for name in node.statistics]
 
     @property
+    def counters(self) -> list[str]:
+        return []
+
+    @property
+    def trained(self) -> list[str]:
+        return [name for node in self.nodes for name in node.trained if name not in self.frozen]
+
+    @property
+    def undecayed(self) -> frozenset[str]:
+        return frozenset(name for name, shape in self.weight_shapes.items() if len(shape) == 1)
+
+    def freezing(self, names: frozenset[str]) -> "Graph":
+        def still(node: Node) -> Node:
+            is_frozen = node.statistics and names.issuperset(node.statistics)
+            return replace(node, attrs=node.attrs | {"use_global_stats": True}) if is_frozen else node
+
+        return replace(self, nodes=tuple(map(still, self.nodes)), frozen=self.frozen | names)
+
+    @property
     def parameter_count(self) -> int:
         """With any fixed scale, and without running statistics."""
         statistics = set(self.statistics)
         return sum(math.prod(shape) for name, shape in self.weight_shapes.items() if name not in statistics)
 
     @property
-    def multiplications(self) -> int:
-        """In one forward pass of one image."""
-        layers = (node for node in self.nodes if node.op in LINEAR)
-        return sum(math.prod(self.weight_shapes[n.params[0]]) * math.prod(self.shapes[n.name][1:]) for n in layers)
+    def cost(self) -> Cost:
+        layers = [node for node in self.nodes if node.op in LINEAR]
+        products = (math.prod(self.weight_shapes[n.params[0]]) * math.prod(self.shapes[n.name][1:]) for n in layers)
+        return Cost(
+            multiplications=sum(products),
+            activations=sum(math.prod(self.shapes[node.inputs[0]]) for node in self.nodes if node.params),
+            depthwise=any(node.attrs.get("num_group", 1) > 1 for node in layers),
+        )
 
     @cached_property
     def readers(self) -> dict[str, list[Node]]:
@@ -147,15 +170,6 @@ class Graph:
                 if shapes.setdefault(name, shape) != shape or name == INPUT or (name in statistics) != (place >= 2):
                     raise FacemillError(f"node {node.name!r} and another use {name!r} for different things")
         return shapes
-
-
-@dataclass(frozen=True)
-class Model:
-    graph: Graph
-    weights: Weights  # float32, under MXNet's parameter names
-
-    def not_finite(self) -> list[str]:
-        return [name for name, values in self.weights.items() if not np.isfinite(values).all()]
 
 
 def _window(node: Node, size: Shape) -> Shape:

@@ -6,7 +6,8 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from facemill.networks.graph import INPUT, Model, Node
+from facemill.networks.base import Model
+from facemill.networks.graph import INPUT, Graph, Node
 from facemill.networks.passes import for_inference, scale_and_shift
 
 OPSET, IR_VERSION = 13, 7  # old enough for every runtime in use
@@ -30,7 +31,7 @@ ARITHMETIC = {
 
 
 class _Lowering:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model[Graph]) -> None:
         self.model = model
         self.nodes: list[Any] = []
         self.constants: list[Any] = []
@@ -55,7 +56,7 @@ class _Lowering:
         return self.emit(kind, x, ceil_mode=int(attrs["pooling_convention"] == "full"), **_window(node), **counting)
 
     def lower(self, node: Node, inputs: list[str]) -> str:
-        x, attrs, shape = inputs[0], node.attrs, self.model.graph.shapes[node.name]
+        x, attrs, shape = inputs[0], node.attrs, self.model.network.shapes[node.name]
         weights = [self.model.weights[name] for name in node.params]
         by_channel = (-1, *[1] * (len(shape) - 1))
         match node.op:
@@ -92,10 +93,16 @@ def _window(node: Node) -> dict[str, Any]:
     return {"kernel_shape": node.attrs["kernel"], "strides": node.attrs["stride"], "pads": node.attrs["pad"] * 2}
 
 
-def to_onnx(model: Model) -> Any:
-    """An `onnx.ModelProto` with a free batch axis and BatchNorm folded away."""
+def describe(proto: onnx.ModelProto, image_size: tuple[int, int]) -> None:
+    """Say in the file what it takes and gives."""
+    proto.producer_name = "facemill"
+    helper.set_model_props(proto, METADATA | {"image_size": "{},{}".format(*image_size)})
+
+
+def to_onnx(model: Model[Graph]) -> onnx.ModelProto:
+    """With a free batch axis and BatchNorm folded away."""
     model = for_inference(model)
-    graph, out = model.graph, _Lowering(model)
+    graph, out = model.network, _Lowering(model)
     values = {INPUT: INPUT}
     # The insightface package feeds raw pixels only to a graph that starts with a Sub and a Mul.
     if [node.op for node in graph.nodes[:2]] != ["_minus_scalar", "_mul_scalar"]:
@@ -107,10 +114,9 @@ def to_onnx(model: Model) -> Any:
     result = helper.make_tensor_value_info(OUTPUT, TensorProto.FLOAT, ["batch", graph.embedding_size])
     proto = helper.make_model(
         helper.make_graph(out.nodes, "facemill", [source], [result], out.constants),
-        producer_name="facemill",
         opset_imports=[helper.make_opsetid("", OPSET)],
         ir_version=IR_VERSION,
     )
-    helper.set_model_props(proto, METADATA | {"image_size": "{},{}".format(*graph.image_size)})
+    describe(proto, graph.image_size)
     onnx.checker.check_model(proto)
     return proto

@@ -5,13 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from facemill.networks.graph import LINEAR, Graph, Model, Node, Weights
-
-
-def freeze_batch_norm(graph: Graph) -> Graph:
-    """The graph with every BatchNorm using, and not updating, its running statistics."""
-    nodes = [replace(n, attrs=n.attrs | {"use_global_stats": True}) if n.statistics else n for n in graph.nodes]
-    return replace(graph, nodes=tuple(nodes))
+from facemill.networks.base import Model, Weights
+from facemill.networks.graph import LINEAR, Graph, Node
 
 
 def scale_and_shift(node: Node, weights: Weights) -> tuple[np.ndarray, np.ndarray]:
@@ -34,13 +29,13 @@ def _without(graph: Graph, dropped: set[str]) -> Graph:
     return replace(graph, nodes=tuple(nodes))
 
 
-def for_inference(model: Model) -> Model:
+def for_inference(model: Model[Graph]) -> Model[Graph]:
     """Drop dropout, and fold each BatchNorm into the layer before it or the fully connected layer after it.
 
     A BatchNorm in front of a padded convolution stays: its shift must not reach the padding.
     """
-    idle = {node.name for node in model.graph.nodes if node.op in ("Dropout", "_copy")}
-    graph, weights = _without(model.graph, idle), dict(model.weights)
+    idle = {node.name for node in model.network.nodes if node.op in ("Dropout", "_copy")}
+    graph, weights = _without(model.network, idle), dict(model.weights)
     nodes = {node.name: node for node in graph.nodes}
     uses = Counter(name for node in graph.nodes for name in node.params)
     folded = set()
@@ -67,7 +62,8 @@ def for_inference(model: Model) -> Model:
         weights.update(zip(params, (rows.reshape(weight.shape), bias.astype(np.float32)), strict=True))
         nodes[layer.name] = replace(layer, params=params, attrs=layer.attrs | {"no_bias": False})
         folded.add(norm.name)
-    graph = freeze_batch_norm(_without(replace(graph, nodes=tuple(nodes.values())), folded))
+    graph = _without(replace(graph, nodes=tuple(nodes.values())), folded)
+    graph = graph.freezing(frozenset(graph.statistics))
     return Model(graph, {name: weights[name] for name in graph.weight_shapes})
 
 

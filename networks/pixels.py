@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from facemill.errors import FacemillError
-from facemill.networks.graph import INPUT, Graph, Model, Node, Weights
+from facemill.networks.base import Model, Weights
+from facemill.networks.graph import INPUT, Graph, Node
 from facemill.terminal import printable
 
 log = logging.getLogger(__name__)
@@ -131,7 +132,7 @@ def _unused(name: str, graph: Graph) -> str:
     return name
 
 
-def input_layers(graph: Graph, convention: Convention) -> Model:
+def input_layers(graph: Graph, convention: Convention) -> Model[Graph]:
     """The graph behind nodes that turn RGB from 0 to 255 into what it takes, with the weights of those nodes alone.
 
     Scalar nodes remove the mean and deviation that the channels share. Whatever else is needed, for each channel,

@@ -3,6 +3,7 @@
 import errno
 import os
 import resource
+import signal
 import subprocess
 import time
 from dataclasses import replace
@@ -17,7 +18,7 @@ class RecordRanks(Callback):
 
     def start(self, run):
         centres = run.trainer.head.centres
-        both = [centres.read(kind, centres.owned.start, centres.owned.stop) for kind in range(2)]
+        both = [centres.read(kind, centres.owned.start, centres.owned.stop) for kind in centres.kinds]
         np.save(run.folder / f"start-{run.step}-{run.world.rank}.npy", both)
 
     def finish(self, run):
@@ -89,8 +90,9 @@ class RecordAlways(Callback):
 
     def start(self, run):
         backbone, centres = run.trainer.backbone, run.trainer.head.centres
-        held = [*backbone.weights().values(), *backbone.velocity().values(), np.array(run.trainer.head.margin.state())]
-        held += [centres.read(kind, centres.owned.start, centres.owned.stop) for kind in range(2)]
+        held = [*backbone.weights().values(), *run.trainer.optimizer.slot("momentum").values()]
+        held.append(np.array(run.trainer.head.rule.state().data))
+        held += [centres.read(kind, centres.owned.start, centres.owned.stop) for kind in centres.kinds]
         (run.folder / f"state-{run.step}-{run.world.rank}").write_bytes(b"".join(each.tobytes() for each in held))
 
     after_step = start
@@ -163,3 +165,16 @@ class LosesItsState(Counter):
 
     def state(self):
         return self.count if self.count < 3 else {self.count}
+
+
+class KillAt7(Callback):
+    def after_step(self, run):
+        if run.step == 7 and on_last_rank(run):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+class ImportsTorchLate(Callback):
+    def after_step(self, run):
+        import torch
+
+        print("torch says", int(torch.ones(3).sum()))

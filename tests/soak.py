@@ -149,7 +149,8 @@ def strike(kind, faults, line):
     output = job.output()
     assert re.findall(r"from step (\d+)", output) == [str(newest)] * bool(newest), output
     assert "damaged" not in output and "left out" not in output, output
-    assert all(store.verify(path) for path in checkpoints(folder))
+    for path in checkpoints(folder):
+        store.verify(path)
     lost = int(re.findall(r"Iter:(\d+)", output)[-1]) - max(steps(folder), default=0)
     assert lost <= (0 if could_save else 2 * SAVE_EVERY), output  # one interval, and the one whose save was under way
     return max(0, lost)

@@ -15,7 +15,10 @@ import psutil
 from facemill.commands.main import facemill
 from facemill.datasets.images import encode
 from facemill.datasets.synthetic import draw_face
+from facemill.networks.module_files import read_weights
 from facemill.networks.params import read_params
+from facemill.training import store
+from facemill.training.upgrade import LATER_IDENTITY
 
 ROOT = Path(__file__).resolve().parent.parent
 TESTS = ROOT / "tests"
@@ -60,8 +63,8 @@ def train_line(dataset, folder, engine, ranks=2, **values):
     return [*mpirun(ranks), sys.executable, str(ROOT / "train.py"), *train_flags(dataset, folder, engine, **values)]
 
 
-def run(line, succeed=True, **options):
-    result = subprocess.run(list(map(str, line)), capture_output=True, text=True, timeout=300, cwd=TESTS, **options)
+def run(line, succeed=True, cwd=TESTS, **options):
+    result = subprocess.run(list(map(str, line)), capture_output=True, text=True, timeout=300, cwd=cwd, **options)
     assert (result.returncode == 0) == succeed, result.stdout + result.stderr
     return result.stdout + result.stderr
 
@@ -116,9 +119,35 @@ def steps(folder):
 def arrays(folder, step=None):
     """Every array of a run's newest checkpoint, or of the one at `step`."""
     path = checkpoints(folder)[-1] if step is None else folder / "checkpoints" / f"step-{step:08d}"
-    found = read_params(path / "model_average-0000.params")
-    found |= {f"momentum:{name}": values for name, values in read_params(path / "momentum.params").items()}
-    return found | {name: np.load(path / f"{name}.npy") for name in ("centres", "centres_momentum")}
+    module = path / "model_average.safetensors"
+    found = read_weights(module) if module.exists() else read_params(path / "model_average-0000.params")
+    for file in path.glob("optimizer.*.params"):
+        found |= {f"{file.stem.partition('.')[2]}:{name}": values for name, values in read_params(file).items()}
+    return found | {file.stem: np.load(file) for file in path.glob("centres*.npy")}
+
+
+def saved_part(path, name):
+    """The JSON data of one part of a checkpoint, which must be whole."""
+    store.verify(path)
+    return store.read_saved(path).parts[name].data
+
+
+def as_format_1(folder, **state_of_0_1_0):
+    """Rewrite a run's checkpoints as release 0.1.0 wrote them, for the cases that its fixture does not have."""
+    for path in checkpoints(folder):
+        saved = store.read_saved(path)
+        data = {name: part.data for name, part in saved.parts.items()}
+        buffers = saved.parts["backbone"].arrays["buffers"].values()
+        np.save(path / "statistics.npy", np.pad(np.hstack(list(buffers)), ((0, 0), (0, 1))))
+        (path / "optimizer.momentum.params").rename(path / "momentum.params")
+        (path / "backbone.buffers.params").unlink()
+        state = {key: saved.record[key] for key in ("step", "seen", "score", "recipe")}
+        state["identity"] = {key: value for key, value in saved.record["identity"].items() if key not in LATER_IDENTITY}
+        state |= {name: data[name] for name in ("metrics", "bad_images", "callbacks")} | {"best": None, "scored_by": []}
+        state["trainer"] = {"loss_scaler": data["loss_scale"], "margin": data["margin"]}
+        sums = {file.name: store._checksum(file) for file in path.iterdir() if file.name != store.MANIFEST}
+        manifest = {"format_version": 1, "files": sums, "state": state | state_of_0_1_0}
+        (path / store.MANIFEST).write_text(json.dumps(manifest | {"checksum": store._content_checksum(manifest)}))
 
 
 def assert_same(actual, expected, tolerance=0.0):

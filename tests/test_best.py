@@ -1,15 +1,13 @@
 """Which model is the best, and which checkpoints are kept."""
 
-import json
 import shutil
 
 import pytest
-from support import assert_same, checkpoints, cli, metrics, steps, train
+from support import as_format_1, assert_same, checkpoints, cli, metrics, steps, train
 
 from facemill.callbacks import verification
 from facemill.datasets.pairs import read_pairs, write_pairs
 from facemill.networks.checkpoint import load_model
-from facemill.training import store
 
 
 def script_scores(monkeypatch, values):
@@ -78,12 +76,7 @@ def test_the_best_model_outlives_its_checkpoint_a_new_name_and_a_change_of_sets(
 def test_the_best_of_a_run_stored_by_release_0_1_0_stays_the_best(faces, tmp_path, engine, monkeypatch):
     script_scores(monkeypatch, [0.9, 0.6, 0.9, 0.6, 0.7])
     train(faces, tmp_path, engine, max_update=2, verify_every=1)
-    for path in tmp_path.glob("checkpoints/*/manifest.json"):  # that release's keys
-        manifest = json.loads(path.read_text())
-        del manifest["state"]["scoreboard"]
-        manifest["state"] |= {"best": [0.9, 1], "scored_by": ["holdout"]}
-        manifest["state"]["callbacks"]["Verification"] = {"holdout": 0.9}
-        path.write_text(json.dumps(manifest | {"checksum": store._content_checksum(manifest)}))
+    as_format_1(tmp_path, best=[0.9, 1], scored_by=["holdout"], callbacks={"Verification": {"holdout": 0.9}})
     output = train(faces, tmp_path, engine, max_update=3, keep_last=1)
     assert "[3]Accuracy-Highest: 0.90000" in output and "Best Accuracy-Flip: 0.90000 at step 1" in output
     assert steps(tmp_path) == [1, 3] and best_model(tmp_path) == model_of(tmp_path, 1)

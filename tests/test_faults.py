@@ -3,7 +3,18 @@
 import signal
 
 import pytest
-from support import arrays, assert_same, checkpoints, metrics, started, steps, train, train_line, write_people
+from support import (
+    arrays,
+    assert_same,
+    checkpoints,
+    metrics,
+    saved_part,
+    started,
+    steps,
+    train,
+    train_line,
+    write_people,
+)
 
 from facemill import FacemillError
 from facemill.training import store
@@ -27,7 +38,8 @@ def test_a_request_to_stop_saves_with_all_ranks_in_step(faces, tmp_path, engine,
             (job.ranks[1] if "rank" in how else job).send_signal(getattr(signal, how.split()[0]))
         assert job.wait(60) == 0, job.output()
     step = metrics(folder)[-1]["step"]
-    assert steps(folder) == [step] and store.verify(checkpoints(folder)[0]) and not (folder / "STOP").exists()
+    assert steps(folder) == [step] and not (folder / "STOP").exists()
+    store.verify(checkpoints(folder)[0])
     assert all(f"Stopped after step {step} " in (folder / f"{rank}_hist.log").read_text() for rank in range(2))
 
 
@@ -45,14 +57,15 @@ def test_a_non_finite_step_changes_nothing(faces, tmp_path, engine, monkeypatch)
     output = train(faces, tmp_path, engine, 2, max_update=4, callbacks="plugins:Poison", **options)
     assert "step 3 had a non-finite loss" in output and steps(tmp_path) == [1, 2, 3, 4]
     assert_same(arrays(tmp_path, 3), arrays(tmp_path, 2))
-    assert store.verify(checkpoints(tmp_path)[-1])["trainer"]["margin"][0] == 3
+    assert saved_part(checkpoints(tmp_path)[-1], "margin")[0] == 3
 
     # Several in a row stop the run. What the ranks hold then is exactly what they held before.
     monkeypatch.setenv("POISON", "5,6,7")
     both = "plugins:Poison,plugins:RecordAlways"
     output = train(faces, tmp_path, engine, 2, False, max_update=20, max_skipped=3, callbacks=both, **options)
     assert output.count("3 steps in a row had a non-finite loss") == 1 and "--backbone-lr" in output
-    assert steps(tmp_path)[-1] == 7 and store.verify(checkpoints(tmp_path)[-1])
+    assert steps(tmp_path)[-1] == 7
+    store.verify(checkpoints(tmp_path)[-1])
     for rank in range(2):
         assert (tmp_path / f"state-4-{rank}").read_bytes() == (tmp_path / f"state-6-{rank}").read_bytes()
 

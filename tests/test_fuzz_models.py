@@ -126,7 +126,7 @@ def test_symbol_json(mx, tmp_path, network, engine):
         with contextlib.suppress(FacemillError):
             faces = facemill.load(tmp_path / "m", engine=engine)
             model = load_model(tmp_path / "m")
-            assert faces.embed(pictures(1), resize=True).shape == (1, model.graph.embedding_size)
+            assert faces.embed(pictures(1), resize=True).shape == (1, model.network.embedding_size)
             to_onnx(model)
 
 
@@ -149,8 +149,8 @@ def test_a_graph_that_reads_itself(tmp_path):
 
 def test_onnx(tmp_path):
     model = backbones.initialise(backbones.tiny(2), 0)
-    front = input_layers(model.graph, Convention("", (1, 2, 3), (2, 3, 4)))
-    whole = to_onnx(type(model)(front.graph, model.weights | front.weights))
+    front = input_layers(model.network, Convention("", (1, 2, 3), (2, 3, 4)))
+    whole = to_onnx(type(model)(front.network, model.weights | front.weights))
     del whole.metadata_props[:]
     for chance in cases(150):
         proto = onnx.ModelProto.FromString(whole.SerializeToString())

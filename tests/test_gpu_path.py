@@ -13,16 +13,20 @@ from torch.utils._pytree import tree_leaves
 
 from facemill.default import NETWORKS
 from facemill.engines import buckets, torch_capture
-from facemill.engines.arrays import Update
+from facemill.engines.base import Execution
 from facemill.engines.torch_arrays import TorchArrays
 from facemill.engines.torch_backbone import TorchBackbone
+from facemill.engines.torch_world import Distributed
 from facemill.engines.world import World
 from facemill.networks import backbones
-from facemill.settings import resolve
+from facemill.networks.module_files import Spec
+from facemill.networks.modules.factories import new_model
+from facemill.settings import is_module, resolve
+from facemill.training.assembly import assemble_trainer, build_head
 from facemill.training.centres import Centres
+from facemill.training.extensions import load_extensions
 from facemill.training.recipe import plan
-from facemill.training.setup import build_head
-from facemill.training.trainer import Trainer
+from facemill.training.state import Parts
 
 
 class Recording(TorchDispatchMode):
@@ -41,7 +45,11 @@ class Recording(TorchDispatchMode):
         return result
 
 
-class OneOfEight(World):
+class OneOfEight(Distributed):
+    def __init__(self):
+        World.__init__(self, 3, 8)
+        self.group = None
+
     def all_gather(self, array):
         return torch.cat([array] * self.size)
 
@@ -49,23 +57,33 @@ class OneOfEight(World):
         return array.chunk(self.size)[self.rank]
 
 
+def fused_kernel(self, weight, gradient, *_):
+    """The meta device has none."""
+    weight.add_(gradient)
+    return True
+
+
 @pytest.fixture
 def step_without_data(monkeypatch):
     """Runs a step as rank 3 of 8 on the meta device, whose arrays hold nothing, so that any host read raises."""
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
-    monkeypatch.setattr(TorchArrays, "sgd", lambda self, weight, velocity, gradient, update: weight.add_(gradient))
+    monkeypatch.setattr(TorchArrays, "sgd", fused_kernel)
+    monkeypatch.setattr(TorchArrays, "adamw", fused_kernel)
     torch.distributed.init_process_group("fake", rank=3, world_size=8, store=FakeStore())
 
     def step(network, **flags):
-        settings, arrays, world = (
-            resolve({"batch_size": 4, **flags}),
-            TorchArrays(torch.device("meta")),
-            OneOfEight(3, 8),
-        )
-        model = backbones.initialise(backbones.build(network, NETWORKS[network]), 0)
-        backbone = TorchBackbone(model, None, arrays, 8, batch_size=4, precision="fp32", compiled=False)
-        head = build_head(settings, 64, Centres(world.share(8000), NETWORKS[network], arrays), world)
-        trainer = Trainer(backbone, head, plan(settings, 10**6, 8000, 8), settings, loss_scale=1024)
+        settings = resolve({"batch_size": 4, "network": network, "loss_scale": 1024, **flags})
+        arrays, world, size = TorchArrays(torch.device("meta")), OneOfEight(), NETWORKS[network]
+        extensions = load_extensions(settings, {}, ["."])
+        if is_module(network):
+            model = new_model(Spec(network, size, drop_path=0.1))
+        else:
+            model = backbones.initialise(backbones.build(network, size), 0)
+        backbone = TorchBackbone(model, arrays, world, Execution(4))
+        slots = extensions.optimizer.slots
+        centres = Centres(world.share(8000), size, arrays, slots=slots, per_class=settings.sub_centres)
+        head = build_head(settings, extensions, 64, centres, world)
+        trainer = assemble_trainer(settings, backbone, head, plan(settings, 10**6, 8000, 8), Parts({}), "fp32")
         images = torch.zeros((4, 112, 112, 3), dtype=torch.uint8, device="meta")
         with Recording() as whole:
             trainer.step([images], np.arange(0, 8000, 250)[None], seen=0)
@@ -86,13 +104,22 @@ def mixes_devices(call):
 
 
 @pytest.mark.parametrize(
-    ("network", "flags", "budget"),
-    [("r50", {}, 450), ("mbf", {"loss": "adaface", "sample_ratio": 0.1}, 360), ("tiny", {"loss": "cosface"}, 50)],
+    ("network", "flags", "of_passes", "of_the_rest"),
+    [
+        ("r50", {}, 450, 220),
+        ("mbf", {"loss": "adaface", "sample_ratio": 0.1}, 360, 220),
+        ("tiny", {"loss": "cosface"}, 50, 220),
+        ("tiny", {"loss": "curricularface", "sub_centres": 3, "interclass_filter": 0.4, "ema": 0.9}, 50, 370),
+        ("tiny", {"loss": "own_code:arcface", "optimizer": "own_code:PlainMomentum"}, 50, 220),
+        ("vit_t", {}, 770, 220),
+    ],
 )
-def test_a_step_stays_on_the_device_within_its_budget_of_calls(step_without_data, network, flags, budget):
+def test_a_step_stays_on_the_device_within_its_budget_of_calls(
+    step_without_data, network, flags, of_passes, of_the_rest
+):
     whole, passes = step_without_data(network, **flags)
     assert not [call[0] for call in whole if mixes_devices(call)]
-    assert len(passes) <= budget and len(whole) - len(passes) <= 210
+    assert len(passes) <= of_passes and len(whole) - len(passes) <= of_the_rest
 
 
 def test_a_host_read_in_a_step_is_seen(step_without_data, monkeypatch):
@@ -119,19 +146,15 @@ def replays(monkeypatch):
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: None)
     monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
-    monkeypatch.setattr(torch.distributed, "all_reduce", lambda *_, **__: Replay())
-    monkeypatch.setattr(Replay, "wait", lambda self: None, raising=False)
     monkeypatch.setattr(buckets, "BUCKET_ELEMENTS", 20_000)
 
 
 def small_backbone(captured):
     model = backbones.initialise(backbones.tiny(8, dropout=0.3), 0)
-    backbone = TorchBackbone(
-        model, None, TorchArrays(torch.device("cpu")), 2, batch_size=4, precision="fp32", compiled=False
-    )
+    backbone = TorchBackbone(model, TorchArrays(torch.device("cpu")), World(0, 2), Execution(4))
     if captured:
-        batch = torch.zeros((4, 112, 112, 3), dtype=torch.uint8)
-        backbone.passes = torch_capture.captured_if_sound(backbone.passes, batch, 8, len(backbone.buckets))
+        batch, passes = torch.zeros((4, 112, 112, 3), dtype=torch.uint8), backbone.passes
+        passes.blocks = torch_capture.captured_if_sound(passes.blocks, batch, 8, len(backbone.buckets))
     return backbone
 
 
@@ -144,9 +167,11 @@ def test_replayed_passes_train_as_direct_ones_do(replays):
                 images = torch.from_numpy(random.integers(0, 256, (4, 112, 112, 3), np.uint8))
                 backbone.backward(backbone.forward(images, 2 * step + part) - 1, first=part == 0, last=part == 1)
             backbone.square_norm()
-            backbone.update(Update(0.01, 0.9, 0, torch.ones(1), torch.zeros(1)))
+            for bucket in backbone.buckets:
+                bucket.weight -= 0.01 * bucket.gradient
+            backbone.settle(torch.zeros(1))
         trained.append(backbone.weights())
-    assert isinstance(backbone.passes, torch_capture.CapturedPasses) and len(backbone.buckets) > 1
+    assert isinstance(backbone.passes.blocks, torch_capture.CapturedBlocks) and len(backbone.buckets) > 1
     assert all((trained[0][name] == values).all() for name, values in trained[1].items())
 
 
@@ -170,7 +195,7 @@ def memory_from_outside(graphs):
 def test_all_that_the_graphs_read_stays_allocated(replays):
     """A CUDA graph holds bare addresses, so it keeps nothing alive. The fixed scale of `fc1` is one such array."""
     backbone = small_backbone(captured=True)
-    graphs = [backbone.passes.forward_graph, *(graph for graph, _ in backbone.passes.backward_graphs)]
+    graphs = [backbone.passes.blocks.forward_graph, *(graph for graph, _ in backbone.passes.blocks.backward_graphs)]
     needed = memory_from_outside(graphs)
     for graph in graphs:
         graph.calls, graph.allocated = [], []
@@ -180,5 +205,5 @@ def test_all_that_the_graphs_read_stays_allocated(replays):
 
 def test_a_capture_that_gives_other_results_is_not_used(replays, monkeypatch, caplog):
     monkeypatch.setattr(Replay, "replay", lambda self: None)
-    assert not isinstance(small_backbone(captured=True).passes, torch_capture.CapturedPasses)
+    assert not isinstance(small_backbone(captured=True).passes.blocks, torch_capture.CapturedBlocks)
     assert "CUDA graphs are not used" in caplog.text

@@ -1,47 +1,26 @@
 """Partial FC against a dense softmax differentiated by autograd in float64."""
 
 import math
+import sys
 
 import numpy as np
 import pytest
 import torch
+from head_check import NEW_LOSSES, check
 from hypothesis import given
 from hypothesis import strategies as st
+from support import TESTS, mpirun, run
 
 from facemill.default import LOSSES
-from facemill.engines.arrays import NumpyArrays, Update
+from facemill.engines.arrays import NumpyArrays
 from facemill.engines.torch_arrays import TorchArrays
 from facemill.engines.world import World, share
-from facemill.settings import resolve
-from facemill.training.centres import VELOCITY, WEIGHT, Centres
+from facemill.training.centres import WEIGHT, Centres
 from facemill.training.margins import Margin
+from facemill.training.own_margin import OwnMargin, tabulate
 from facemill.training.sampling import Sampler, sample
-from facemill.training.setup import build_head
 
-CLASSES, SIZE, BATCH = 701, 16, 24
-
-
-def dense(embeddings, centres, labels, loss, scale):
-    x, w = (torch.tensor(each, dtype=torch.float64, requires_grad=True) for each in (embeddings, centres))
-    cosines = torch.nn.functional.normalize(x) @ torch.nn.functional.normalize(w).T
-    m1, m2, m3 = LOSSES[loss].values()
-    if loss == "adaface":
-        norms = x.detach().norm(dim=1, keepdim=True)
-        z = (0.333 * (norms - norms.mean()) / (norms.std() + 1e-3)).clamp(-1, 1)
-        m2, m3 = -0.4 * z, 0.4 * z + 0.4
-    angle = m1 * cosines.acos() + m2
-    target = torch.where(angle > math.pi, -angle.cos() - 2, torch.where(angle < 0, 2 - angle.cos(), angle.cos())) - m3
-    labels = torch.tensor(labels)
-    logits = scale * torch.where(torch.nn.functional.one_hot(labels, len(w)).bool(), target, cosines)
-    value = torch.nn.functional.cross_entropy(logits, labels)
-    value.backward()
-    figures = [
-        value.item(),
-        torch.nn.functional.cross_entropy(scale * cosines, labels).item(),
-        (cosines.argmax(1) == labels).double().mean().item(),
-        torch.nn.functional.normalize(x).var(0, correction=0).sum().item(),
-    ]
-    return figures, x.grad.numpy(), w.grad.numpy()
+EACH_LOSS = [*({"loss": loss} for loss in LOSSES if loss != "curricularface"), *NEW_LOSSES]
 
 
 def make_arrays(kind):
@@ -56,49 +35,41 @@ def make_arrays(kind):
 
 @pytest.mark.parametrize("ratio", [1, 0.5])
 @pytest.mark.parametrize(
-    ("kind", "loss", "scale"),
-    [(kind, loss, 64) for kind in ("float64", "float32", "torch", "mxnet") for loss in LOSSES]
-    + [("host", "arcface", 64), ("bf16", "arcface", 64), ("float32", "arcface", 128), ("float64", "cosface", 8)],
+    ("kind", "flags", "scale"),
+    [(kind, flags, 64) for kind in ("float64", "float32", "torch", "mxnet") for flags in EACH_LOSS]
+    + [("host", NEW_LOSSES[-1], 64), ("bf16", {}, 64), ("float32", {}, 128), ("float64", {"loss": "cosface"}, 8)],
+    ids=str,
 )
-def test_loss_gradients_and_update(kind, loss, scale, ratio):
+def test_loss_gradients_and_update(kind, flags, scale, ratio):
     ops, tolerance = make_arrays(kind), {"float64": 1e-9, "bf16": 0.15}.get(kind, 1e-3)
-    home = NumpyArrays() if kind == "host" else ops
-    ops.tile_elements, home.block_elements = 1, 600 * SIZE  # so that there are several tiles in a block, and two blocks
-    random = np.random.default_rng(0)
-    weights, velocity = random.normal(0, 0.01, (2, CLASSES, SIZE))
-    labels = random.integers(CLASSES, size=BATCH)
-    labels[:4] = [0, CLASSES - 1, 600, 600]
-    embeddings = random.normal(size=(BATCH, SIZE))
-    embeddings[4:8] += 300 * weights[labels[4:8]]  # near their centre
-    embeddings[8:10] -= 500 * weights[labels[8:10]]  # past pi once the margin is added
-    centres = Centres(range(CLASSES), SIZE, ops, home)
-    centres.write(WEIGHT, 0, weights.copy())
-    centres.write(VELOCITY, 0, velocity.copy())
-    before = [centres.read(each, 0, CLASSES) for each in (WEIGHT, VELOCITY)]
-    head = build_head(resolve({"loss": loss}), scale, centres, World())
-    head.begin(labels[None], sample(CLASSES, np.unique(labels), ratio, random))
-    rows = np.concatenate([tile.rows for tile in head.tiles])
-    assert len(rows) == int(CLASSES * ratio) and len(head.tiles) > 2
-    gradient, figures = head.differentiate(ops.array(embeddings), 0)
-    head.update(Update(0.1, 0.9, 5e-4, ops.zeros(1) + 1, ops.zeros(1)))
+    if "own_code" in flags.get("loss", ""):
+        tolerance = max(tolerance, 1e-5)  # its table's
+    check(ops, NumpyArrays() if kind == "host" else ops, World(), flags, scale, ratio, tolerance)
 
-    figures64, of_x, of_w = dense(embeddings, weights[rows], np.searchsorted(rows, labels), loss, scale)
-    moved = 0.9 * velocity[rows] + of_w + 5e-4 * weights[rows]
-    after = [centres.read(each, 0, CLASSES) for each in (WEIGHT, VELOCITY)]
-    pairs = [
-        *zip(map(ops.numpy, figures), figures64, strict=True),
-        (ops.numpy(gradient), of_x),
-        (after[1][rows], moved),
-    ]
-    for actual, expected in [*pairs, (after[0][rows], weights[rows] - 0.1 * moved)]:
-        assert np.linalg.norm(actual - expected) <= tolerance * np.linalg.norm(expected)
-    assert all((np.delete(a, rows, 0) == np.delete(b, rows, 0)).all() for a, b in zip(after, before, strict=True))
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_uneven_shards_give_the_dense_result(engine, ranks):
+    assert run([*mpirun(ranks), sys.executable, TESTS / "head_check.py", engine]).count("checked") == ranks
+
+
+@given(m1=st.floats(0.5, 1), m2=st.floats(0, 1), m3=st.floats(0, 1), strength=st.floats(0, 1))
+def test_a_users_margin_gets_its_derivative(m1, m2, m3, strength):
+    def function(cosines):
+        return torch.cos(m1 * cosines.acos() + m2) - m3 - 0.3 * (cosines < 0.2)
+
+    cosines = torch.linspace(-0.995, 0.995, 399, dtype=torch.float64).add(0.002).requires_grad_()
+    expected = cosines + strength * (function(cosines) - cosines)
+    expected.sum().backward()
+    margin = OwnMargin(NumpyArrays(dtype=np.float64), tabulate(function, "it"))
+    values, slopes = margin.targets(cosines.detach().numpy(), None, strength)
+    np.testing.assert_allclose(values, expected.detach(), atol=1e-7)
+    np.testing.assert_allclose(slopes, cosines.grad, atol=1e-4)
 
 
 @given(m1=st.floats(0.5, 4), m2=st.floats(-0.4, 1.5), m3=st.floats(0, 1), strength=st.floats(0, 1))
 def test_the_target_logit_falls_with_theta_and_has_a_finite_slope(m1, m2, m3, strength):
     cosines = np.cos(np.linspace(0, math.pi, 500)).astype(np.float32)
-    values, slopes = Margin(NumpyArrays(), m1, m2, m3)(cosines, None, strength)
+    values, slopes = Margin(NumpyArrays(), m1, m2, m3).targets(cosines, None, strength)
     assert (np.diff(values) < 1e-6).all() and np.abs(np.diff(values)).max() < 0.05
     assert np.isfinite(slopes).all() and (slopes > -1e-3).all()
 

@@ -77,7 +77,7 @@ def test_no_rank_outlives_its_launcher(faces, tmp_path, launcher, engine, name):
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="there is only one core")
 def test_a_rank_is_not_left_pinned_to_one_core_when_its_threads_are_set():
     program = (
-        "import os; from facemill.engines.launch import *; "
+        "import os; from facemill.engines.process import *; "
         "pinned = len(os.sched_getaffinity(0)); "
         "prepare_process(Launch.detect()); print(pinned, len(os.sched_getaffinity(0)))"
     )

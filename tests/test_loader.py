@@ -1,10 +1,12 @@
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from support import write_people
 
 from facemill.datasets.augment import CHANGES
 from facemill.datasets.images import decode
-from facemill.datasets.loader import Loader, Stream
+from facemill.datasets.loader import Loader, Stream, balanced
 from facemill.datasets.sources import open_dataset
 
 
@@ -55,3 +57,22 @@ def test_a_substitute_brings_its_own_label_and_fills_a_batch_larger_than_the_set
     images, labels = take(Stream(dataset, 0, (112, 112), mirror=0), 0, 1, 20)
     assert set(labels) == {0, 2}
     assert all((image == decode(dataset.read(label))).all() for image, label in zip(images, labels, strict=True))
+
+
+@given(counts=st.lists(st.integers(0, 60), min_size=2, max_size=30), power=st.floats(0.01, 1), seed=st.integers(0, 99))
+def test_balancing_draws_each_person_and_image_by_its_weight(counts, power, seed):
+    counts, random = np.array([1, *counts, 1]), np.random.default_rng(seed)
+    labels = random.permutation(np.repeat(np.arange(len(counts)), counts))
+    drawn = balanced(random.permutation(len(labels)), labels, power, random)
+    weights = counts[labels] ** -power
+    expected = weights / weights.sum() * len(labels)
+    assert len(drawn) == len(labels) and (np.abs(np.bincount(drawn, minlength=len(labels)) - expected) <= 1).all()
+    assert (np.abs(np.bincount(labels[drawn], minlength=len(counts)) - np.bincount(labels, expected)) <= 1).all()
+
+
+def test_a_balanced_stream_is_even_over_people_and_meets_all_images_in_time(tmp_path):
+    write_people(tmp_path, ["many"], 18)
+    write_people(tmp_path, ["one", "other"], 1, first=1)
+    stream = Stream(open_dataset(tmp_path), 0, (112, 112), balance=1)
+    assert np.bincount(stream.labels(0, 6000)) / 6000 == pytest.approx([1 / 3] * 3, abs=0.01)
+    assert len({index for epoch in range(40) for index in stream._epoch(epoch)[0]}) == 20

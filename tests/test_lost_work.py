@@ -13,6 +13,7 @@ from support import (
     assert_same,
     checkpoints,
     metrics,
+    saved_part,
     started,
     steps,
     train,
@@ -25,7 +26,6 @@ from facemill.datasets import loader
 from facemill.datasets.images import BadImage
 from facemill.datasets.sources import open_dataset
 from facemill.datasets.spot_checks import choose_spots
-from facemill.training import store
 
 SHORT = {"max_update": 14, "val_targets": "none"}
 LONG = {"max_update": 10**6, "val_targets": "none", "compile": "off"}
@@ -149,7 +149,7 @@ def test_a_run_goes_on_once_its_bad_images_are_mended(stopped_by_bad_images, tmp
     for path, content in bad.items():
         path.write_bytes(content)
     train(people, tmp_path / "run", engine, max_bad_images=2, batch_size=2, max_update=30)
-    assert steps(tmp_path / "run")[-1] == 30 and store.verify(checkpoints(tmp_path / "run")[-1])["bad_images"] == []
+    assert steps(tmp_path / "run")[-1] == 30 and saved_part(checkpoints(tmp_path / "run")[-1], "bad_images") == []
 
 
 def test_a_run_goes_on_once_its_bad_images_are_deleted(stopped_by_bad_images, tmp_path, engine):
@@ -169,11 +169,11 @@ def test_a_callback_keeps_its_state_whatever_it_is_called(faces, tmp_path, engin
     train(faces, tmp_path, engine, max_update=5, callbacks=f"plugins:{names}")
     assert [row["counted"] for row in metrics(tmp_path)] == [1, 2, 3, 4, 5]
     assert metrics(tmp_path)[-1]["holdout/accuracy_highest"] >= highest
-    saved = store.verify(checkpoints(tmp_path)[-1])["callbacks"]
+    saved = saved_part(checkpoints(tmp_path)[-1], "callbacks")
     assert list(saved.values()) == [5] * len(names.split(","))
 
 
 def test_a_state_that_cannot_be_saved_is_an_error_and_costs_no_step(faces, tmp_path, engine):
     with pytest.raises(FacemillError, match=r"LosesItsState is not JSON data.*saved at step 4"):
         train(faces, tmp_path, engine, callbacks="plugins:LosesItsState", save_every=2, **SHORT)
-    assert store.verify(checkpoints(tmp_path)[-1])["callbacks"] == {"LosesItsState": 2}
+    assert saved_part(checkpoints(tmp_path)[-1], "callbacks") == {"LosesItsState": 2}

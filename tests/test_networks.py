@@ -18,12 +18,12 @@ from facemill import FacemillError, engines
 from facemill.datasets.images import fit
 from facemill.default import NETWORKS
 from facemill.engines import mxnet_engine
-from facemill.engines.arrays import Update
+from facemill.engines.base import Execution
 from facemill.engines.mxnet_graph import lower
 from facemill.evaluation.models import find_model, find_models
 from facemill.networks import backbones
+from facemill.networks.base import Model
 from facemill.networks.checkpoint import load_model, save_model
-from facemill.networks.graph import Model
 from facemill.networks.params import DTYPES, read_params, write_params
 from facemill.networks.symbol import from_json, read_symbol, to_json
 
@@ -179,13 +179,14 @@ def test_training_a_published_graph_matches_plain_mxnet(mx, tmp_path, monkeypatc
     mx.nd.waitall()
 
     runner = engines.start(engine, guest=True)
-    backbone, ops = runner.backbone(load_model(tmp_path / "m"), None, 6, "fp32"), runner.arrays
+    backbone, ops = runner.backbone(load_model(tmp_path / "m"), Execution(6)), runner.arrays
     assert close(ops.numpy(backbone.forward(runner.stage(images), 0)), expected, 1e-3)
     backbone.backward(ops.array(pull), True, True)
     backbone.square_norm()
-    backbone.update(Update(0, 0, 0, ops.zeros(1) + 1, ops.zeros(1)))
-    for name, velocity in backbone.velocity().items():
-        assert np.abs(velocity - gradients[name].asnumpy()).max() < 2e-3 * (1 + np.abs(velocity).max()), name
+    backbone.settle(ops.zeros(1))
+    (bucket,) = backbone.buckets
+    for name, ours in bucket.layout.copies(backbone.store.numpy(bucket.gradient)).items():
+        assert np.abs(ours - gradients[name].asnumpy()).max() < 2e-3 * (1 + np.abs(ours).max()), name
     assert all(close(backbone.weights()[name], value.asnumpy(), 1e-3) for name, value in statistics.items())
 
 
@@ -193,7 +194,7 @@ def test_a_grey_model_is_fine_tuned_and_saved_as_plain_mxnet(mx, faces, tmp_path
     save_zoo(mx, tmp_path / "m", spelled(mx), (1, 112, 112))
     train(faces, tmp_path / "run", engine, pretrained=tmp_path / "m", max_update=3, val_targets="none")
     before, after = load_model(tmp_path / "m"), load_model(tmp_path / "run/model")
-    assert after.graph == before.graph and (after.weights["c0_weight"] != before.weights["c0_weight"]).any()
+    assert after.network == before.network and (after.weights["c0_weight"] != before.weights["c0_weight"]).any()
     np.testing.assert_allclose(after.weights["input_colours_weight"].ravel(), [0.299, 0.587, 0.114], rtol=1e-6)
     expected = mxnet_embeddings(mx, tmp_path / "run/model", pictures(3))
     assert close(facemill.load(tmp_path / "run/model", engine=engine).embedder(pictures(3)), expected)
@@ -201,10 +202,10 @@ def test_a_grey_model_is_fine_tuned_and_saved_as_plain_mxnet(mx, faces, tmp_path
 
 def test_the_weights_of_a_deeper_network_are_refused(tmp_path, caplog):
     shallow, deep = (backbones.initialise(backbones.mobilefacenet((1, n, 1, 1), 8), 0) for n in (1, 2))
-    save_model(tmp_path / "m", Model(shallow.graph, deep.weights))
+    save_model(tmp_path / "m", Model(shallow.network, deep.weights))
     with pytest.raises(FacemillError, match=r"m-0000\.params holds weights of layers.*res_3_block1_conv_dw"):
         load_model(tmp_path / "m")
-    save_model(tmp_path / "m", Model(shallow.graph, shallow.weights | {"fc7_weight": np.ones((5, 8), np.float32)}))
+    save_model(tmp_path / "m", Model(shallow.network, shallow.weights | {"fc7_weight": np.ones((5, 8), np.float32)}))
     assert load_model(tmp_path / "m").weights.keys() == shallow.weights.keys() and "fc7_weight" in caplog.text
 
 

@@ -18,7 +18,7 @@ def test_fine_tuning_starts_from_the_models_weights_and_mean_embeddings(trained,
     )
     np.testing.assert_allclose(centres, means / np.linalg.norm(means, axis=1, keepdims=True), atol=1e-3)
     before, after = load_model(trained / "model_best"), load_model(folder / "model")
-    assert after.graph == before.graph and metrics(folder)[0]["accuracy"] > 0.7
+    assert after.network == before.network and metrics(folder)[0]["accuracy"] > 0.7
     assert 0 < np.abs(after.weights["conv1_weight"] - before.weights["conv1_weight"]).max() < 0.01
 
 

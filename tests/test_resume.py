@@ -8,16 +8,30 @@ import shutil
 import numpy as np
 import pytest
 from soak import KINDS, soak
-from support import TESTS, arrays, assert_same, checkpoints, cli, losses, metrics, steps, train, write_people
+from support import (
+    TESTS,
+    arrays,
+    as_format_1,
+    assert_same,
+    checkpoints,
+    cli,
+    losses,
+    metrics,
+    steps,
+    train,
+    write_people,
+)
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 import facemill
 from facemill import FacemillError
 from facemill.datasets.augment import CHANGES
-from facemill.training import store
+from facemill.training import centre_files, store
 
 EVERYTHING = {"loss": "adaface", "sample_ratio": 0.5, "dropout": 0.2, "accumulate": 2, "loss_scale": 64, "log_every": 3}
 EVERYTHING |= {"max_update": 9, "verify_every": 3, **{f"augment_{name}": 0.3 for name in CHANGES}}
+OTHER_PARTS = {"optimizer": "adamw", "ema": 0.9, "freeze": "conv0*", "balance": 0.5, "augment": "own_code:noise"}
+OTHER_PARTS |= {"loss": "curricularface", "sub_centres": 2, "interclass_filter": 0.5}
 TIMINGS = ("time", "speed", "speed_per_rank", "eta_seconds", "peak_memory_gb", "loader_queue", "data_wait_share")
 
 
@@ -25,12 +39,13 @@ def history(folder):
     return [{name: value for name, value in row.items() if name not in TIMINGS} for row in metrics(folder)]
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
-def test_interrupted_and_resumed_is_bit_for_bit_the_same(faces, tmp_path, engine, ranks):
+@pytest.mark.parametrize(("ranks", "more"), [(2, {}), (3, {}), (2, OTHER_PARTS)], ids=["2", "3", "other parts"])
+def test_interrupted_and_resumed_is_bit_for_bit_the_same(faces, tmp_path, engine, ranks, more):
+    options = EVERYTHING | more
     whole, broken = tmp_path / "whole", tmp_path / "broken"
-    train(faces, whole, engine, ranks, **EVERYTHING)
-    assert "Stopped after step 4" in train(faces, broken, engine, ranks, callbacks="plugins:StopAt4", **EVERYTHING)
-    assert "from step 4" in train(faces, broken, engine, ranks, **EVERYTHING)
+    train(faces, whole, engine, ranks, **options)
+    assert "Stopped after step 4" in train(faces, broken, engine, ranks, callbacks="plugins:StopAt4", **options)
+    assert "from step 4" in train(faces, broken, engine, ranks, **options)
     assert_same(arrays(broken), arrays(whole))
     assert history(broken) == history(whole) and steps(broken)[-1] == 9
     for name in ("model", "model_average", "model_best"):
@@ -104,6 +119,8 @@ def test_a_finished_run_stays_as_it_is_until_given_more_steps(faces, copy):
         ({"network": "y1"}, "--network was tiny and is now y1"),
         ({"embedding_size": 32}, "was 64 and is now 32"),
         ({"loss": "cosface"}, "--loss was arcface"),
+        ({"optimizer": "adamw"}, "--optimizer was sgd"),
+        ({"sub_centres": 3}, "--sub-centres was 1"),
         (None, "the dataset was 138 images.*class count was 23 and is now 3"),
     ],
 )
@@ -125,27 +142,57 @@ def test_models_without_a_usable_checkpoint_are_never_overwritten(faces, copy):
 
 def test_a_newer_format_is_refused_and_not_called_damaged(faces, copy):
     path = checkpoints(copy)[-1] / "manifest.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
-    with pytest.raises(FacemillError, match=r"format version 2.*Upgrade"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 3}))
+    with pytest.raises(FacemillError, match=r"format version 3.*Upgrade"):
         train(faces, copy, "mxnet")
 
 
 def test_centres_travel_in_chunks(faces, tmp_path, monkeypatch):
     train(faces, tmp_path / "whole", "mxnet", max_update=6)
-    monkeypatch.setattr(store, "CHUNK_BYTES", 5 * 64 * 4)
+    monkeypatch.setattr(centre_files, "CHUNK_BYTES", 5 * 64 * 4)
     for callbacks in ("plugins:StopAt4", None):
         train(faces, tmp_path / "chunks", "mxnet", max_update=6, callbacks=callbacks)
     assert_same(arrays(tmp_path / "chunks"), arrays(tmp_path / "whole"))
 
 
-def test_a_checkpoint_of_format_version_1_keeps_loading(tmp_path, engine):
-    """The fixture is what version 1 wrote. It must never be regenerated: a new format needs a migration."""
-    fixture = shutil.copytree(TESTS / "fixtures/format-1", tmp_path / "fixture")
-    expected = json.loads((fixture / "expected.json").read_text())
+def test_a_newer_part_is_refused(faces, copy):
+    path = checkpoints(copy)[-1] / "manifest.json"
+    manifest = json.loads(path.read_text())
+    manifest["state"]["parts"]["optimizer"]["version"] = 2
+    path.write_text(json.dumps(manifest | {"checksum": store._content_checksum(manifest)}))
+    with pytest.raises(FacemillError, match=r"version 2 of its part 'optimizer'.*Upgrade"):
+        train(faces, copy, "mxnet", max_update=61)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_checkpoint_of_each_format_keeps_loading(tmp_path, engine, version):
+    """A fixture is what its version wrote. It must never be regenerated: a new format needs a migration."""
+    fixture = shutil.copytree(TESTS / f"fixtures/format-{version}", tmp_path / "fixture")
+    people, expected = TESTS / "fixtures/format-1/people", json.loads((fixture / "expected.json").read_text())
     model = facemill.load(checkpoints(fixture / "run")[0], engine=engine)
-    assert model.embed(fixture / "people/a/0.jpg") == pytest.approx(expected["embedding"], abs=1e-4)
-    assert "from step 4" in train(fixture / "people", fixture / "run", engine, config=fixture / "run.toml")
+    assert model.embed(people / "a/0.jpg") == pytest.approx(expected["embedding"], abs=1e-4)
+    assert "from step 4" in train(people, fixture / "run", engine, config=fixture / "run.toml")
     assert losses(fixture / "run") == pytest.approx(expected["losses"], rel=1e-3)
+
+
+def test_a_checkpoint_of_a_module_in_format_2_keeps_loading(tmp_path):
+    fixture = shutil.copytree(TESTS / "fixtures/format-2/module", tmp_path / "fixture")
+    people, expected = TESTS / "fixtures/format-1/people", json.loads((fixture / "expected.json").read_text())
+    model = facemill.load(checkpoints(fixture / "run")[0])
+    assert model.embed(people / "a/0.jpg") == pytest.approx(expected["embedding"], abs=1e-4)
+    assert "from step 4" in train(people, fixture / "run", "torch", config=fixture / "run.toml", network=None)
+    assert losses(fixture / "run") == pytest.approx(expected["losses"], rel=1e-3)
+
+
+def test_each_rank_of_a_format_1_run_goes_on_with_its_own_statistics(faces, tmp_path, engine):
+    whole, stored = tmp_path / "whole", tmp_path / "stored"
+    train(faces, stored, engine, 2, callbacks="plugins:StopAt4", **EVERYTHING)
+    shutil.copytree(stored, whole)
+    as_format_1(stored)
+    for folder in (whole, stored):
+        train(faces, folder, engine, 2, **EVERYTHING)
+    assert_same(arrays(stored), arrays(whole))
+    assert (stored / "model-0000.params").read_bytes() == (whole / "model-0000.params").read_bytes()
 
 
 def test_soak(tmp_path, engine):

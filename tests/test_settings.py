@@ -12,6 +12,7 @@ from facemill.engines.launch import VARIABLES, Launch
 from facemill.networks import backbones
 from facemill.settings import FIELDS, complete, flag, resolve
 from facemill.training import capacity
+from facemill.training.optimizers import AdamW
 from facemill.training.recipe import plan
 
 
@@ -170,11 +171,25 @@ def test_memory_is_estimated_before_it_is_allocated(monkeypatch):
 
     def place(gpu, classes, **flags):
         engine = types.SimpleNamespace(gpu=gpu, world=Launch(size=8), launch=None, memory=lambda: 16e9)
+        engine.precision = lambda _: "fp16"
         return capacity.place(
-            resolve({"dataset": "100w", **flags}), engine, backbones.build("r50", 512), classes, "fp16"
+            resolve({"dataset": "100w", **flags}), engine, backbones.build("r50", 512), classes, slots=1
         )
 
     assert place(0, 1_000_000) is False
     assert place(0, 100_000_000, sample_ratio=0.1) is True
+    assert [place(0, 4_000_000, sample_ratio=0.1, sub_centres=count) for count in (1, 8)] == [False, True]
     with pytest.raises(FacemillError, match=r"does not fit.*--sample-ratio 0\.\d.*; or \d+ ranks"):
         place(None, 22_000_000)
+
+
+def test_a_vit_gets_its_published_recipe():
+    settings = complete(resolve({"dataset": "webface42m", "network": "vit_b"}).typed, ranks=64)
+    images = DATASETS["webface42m"].images
+    planned = plan(settings, images, DATASETS["webface42m"].classes, 64, usual_rate=AdamW.rate)
+    assert (settings.optimizer, settings.weight_decay, settings.decay_norms) == ("adamw", 0.1, True)
+    assert (settings.m2, settings.m3, settings.sample_ratio, settings.drop_path) == (0, 0.4, 0.3, 0.05)
+    assert (planned.batch, planned.total, planned.warmup) == (24_576, 40 * images, 4 * images)
+    assert (planned.backbone_lr, planned.schedule, planned.clip_norm, planned.scale) == (1e-3, "linear", 5, 64)
+    with_sgd = resolve({"dataset": "x.rec", "network": "vit_t", "optimizer": "SGD"})
+    assert (with_sgd.weight_decay, resolve({"network": "ir_18"}).dropout) == (5e-4, 0.4)

@@ -58,27 +58,15 @@ def test_gradients_reduced_in_several_buckets(faces, tmp_path, engine):
     assert_same(arrays(tmp_path / "2"), arrays(tmp_path / "1"), 5e-3)
 
 
-@pytest.mark.parametrize("ranks", [None, 2])
-def test_the_engines_agree(faces, tmp_path, ranks):
-    options = {
-        "max_update": 5,
-        "lr_steps": 2,
-        "backbone_lr": 0.002,
-        "batch_size": 12,
-        "margin_ramp": 0,
-        "loss": "adaface",
-        # The engines differ by about 2e-6, unless rounding puts a PReLU's input on opposite sides of zero. That
-        # changes the gradients below it by 4e-3, and at seed 0 it happens with AVX-512.
-        "seed": 1,
-    }
+def test_the_engines_keep_the_same_statistics(faces, tmp_path):
+    """tests/test_gradients.py compares their gradients, and tests/test_optimizers.py their updates."""
     for engine in ("mxnet", "torch"):
-        train(faces, tmp_path / engine, engine, ranks, **options)
+        train(faces, tmp_path / engine, engine, max_update=5, backbone_lr=0, loss="adaface")
     ours, theirs = ({k: v for k, v in arrays(tmp_path / e).items() if "momentum" not in k} for e in ("torch", "mxnet"))
-    assert_same(ours, theirs, 1e-3)
-    assert losses(tmp_path / "torch") == pytest.approx(losses(tmp_path / "mxnet"), rel=1e-3)
-    assert [row["lr"] for row in metrics(tmp_path / "torch")] == pytest.approx([2e-3, 2e-3, 2e-4, 2e-4, 2e-4])
+    assert_same(ours, theirs, 1e-4)
+    assert losses(tmp_path / "torch") == pytest.approx(losses(tmp_path / "mxnet"), rel=1e-4)
     embeddings = [{"x": facemill.load(tmp_path / e, engine=e).embedder(pictures())} for e in ("torch", "mxnet")]
-    assert_same(*embeddings, 1e-3)
+    assert_same(*embeddings, 1e-4)
 
 
 def test_the_update_rule_and_clipping(faces, tmp_path, engine):
@@ -111,12 +99,6 @@ def test_low_precision_follows_fp32(faces, tmp_path, precision):
         train(faces, tmp_path / name, "torch", precision=name, loss_scale=16, **FROZEN)
     assert losses(tmp_path / precision) == pytest.approx(losses(tmp_path / "fp32"), rel=0.05)
     assert losses(tmp_path / precision) != losses(tmp_path / "fp32")
-
-
-def test_compiled_training_equals_eager(faces, tmp_path):
-    for name in ("off", "on"):
-        train(faces, tmp_path / name, "torch", compile=name, max_update=3, backbone_lr=0.002, val_targets="none")
-    assert_same(*({k: v for k, v in arrays(tmp_path / e).items() if "momentum" not in k} for e in ("on", "off")), 1e-3)
 
 
 def test_an_mxnet_job_never_loads_torch(faces, tmp_path):

@@ -9,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 from PIL import Image
-from support import ROOT, TESTS, arrays, cli, metrics, mpirun, run, steps, train, train_flags, write_people
+from support import ROOT, TESTS, arrays, as_format_1, cli, metrics, mpirun, run, steps, train, train_flags, write_people
 
 from facemill import FacemillError
 from facemill.datasets.images import encode
@@ -143,21 +143,11 @@ def test_the_pretrained_model_may_be_spelled_otherwise_or_move(faces, trained, t
         train(faces, folder, engine, pretrained=f"{folder}/model,0", max_update=5)
 
 
-def as_release_0_1_0(folder):
-    """Take from a run's checkpoints what later releases added to their state."""
-    for path in folder.glob("checkpoints/*/manifest.json"):
-        manifest = json.loads(path.read_text())
-        for key in ("defaults", "scoreboard", "spot_checks", "pretrained_checksum", "config"):
-            manifest["state"].pop(key, None)
-        manifest["state"] |= {"best": None, "scored_by": []}
-        path.write_text(json.dumps(manifest | {"checksum": store._content_checksum(manifest)}))
-
-
 def test_a_stored_preset_run_keeps_its_loss_batch_and_folder(faces, tmp_path, engine, monkeypatch):
     monkeypatch.chdir(tmp_path)
     options = {"data_dir": faces, "val_targets": "none"}
     train("glint360k_8GPU", None, engine, loss="arcface", batch_size=64, max_update=1, **options)
-    as_release_0_1_0(tmp_path / "runs/glint360k_8GPU-tiny-arcface")
+    as_format_1(tmp_path / "runs/glint360k_8GPU-tiny-arcface")
     output = train("glint360k_8GPU", None, engine, batch_size=None, max_update=2, **options)
     assert "loss arcface" in output and "global batch 64," in output and "from step 1" in output
     assert "from step 2" in train("glint360k_8GPU", None, engine, batch_size=None, max_update=3, **options)

@@ -8,7 +8,7 @@ from facemill.default import Settings
 from facemill.engines.base import Engine
 from facemill.engines.launch import host_memory
 from facemill.errors import FacemillError
-from facemill.networks.graph import Graph
+from facemill.networks.base import Network
 
 log = logging.getLogger(__name__)
 GB = 1e9
@@ -19,7 +19,7 @@ RUNTIME = 0.5 * GB  # the engine itself
 class Job:
     """The needs of one rank, in bytes."""
 
-    graph: Graph
+    network: Network
     classes: int
     ranks: int
     batch: int
@@ -27,26 +27,32 @@ class Job:
     ratio: float
     half: bool
     centres_on_host: bool = False
+    slots: int = 1  # of the optimiser
+    sub_centres: int = 1
+    averaged: bool = False
 
     @property
     def centres(self) -> float:
-        return 2 * 4 * math.ceil(self.classes / self.ranks) * self.graph.embedding_size
+        rows = math.ceil(self.classes / self.ranks) * self.sub_centres
+        return (1 + self.slots) * 4 * rows * self.network.embedding_size
 
     @property
     def head(self) -> float:
         """The sampled classes' logits, which their gradient replaces, and the copies of their centres."""
-        size, images = self.graph.embedding_size, self.batch * self.ranks
-        work = max(images, size) if self.passes == 1 else images + size
-        copies = size * (self.ratio < 1 or self.centres_on_host)
+        width, images = self.network.embedding_size * self.sub_centres, self.batch * self.ranks
+        logits = images if self.sub_centres == 1 else 2 * images  # with the sub-centre that gave each
+        work = max(logits, width) if self.passes == 1 else logits + width
+        copies = width if self.ratio < 1 or self.centres_on_host else 0
         return 4 * math.ceil(self.classes / self.ranks) * self.ratio * (work + copies)
 
     @property
     def backbone(self) -> float:
-        """Weights, momentum, gradient and a copy to save; and what the backward pass needs of the activations."""
-        weights = sum(map(math.prod, self.graph.weight_shapes.values()))
-        kept = (node for node in self.graph.nodes if node.params)
-        activations = sum(math.prod(self.graph.shapes[node.inputs[0]]) for node in kept)
-        return 4 * 4 * weights + (2 if self.half else 4) * activations * self.batch
+        """The weights, and what the backward pass needs of the activations."""
+        shapes = self.network.weight_shapes
+        weights, trained = sum(map(math.prod, shapes.values())), sum(math.prod(shapes[n]) for n in self.network.trained)
+        # Of all: the weights and a copy to save. Of the trained ones: the gradient, the slots and the moving average.
+        numbers = 2 * weights + (1 + self.slots + int(self.averaged)) * trained
+        return 4 * numbers + (2 if self.half else 4) * self.network.cost.activations * self.batch
 
     @property
     def device(self) -> float:
@@ -77,12 +83,21 @@ def _remedies(job: Job, device: float, host: float) -> list[str]:
     return [found for found in (next(option, None) for option in options) if found]
 
 
-def place(settings: Settings, engine: Engine, graph: Graph, classes: int, precision: str) -> bool:
+def place(settings: Settings, engine: Engine, network: Network, classes: int, slots: int) -> bool:
     """Whether the centres go in host memory. Raises, with what would fit, if the run cannot."""
     job = Job(
-        graph, classes, engine.world.size, settings.batch_size, settings.accumulate, settings.sample_ratio or 1,
-        precision != "fp32", settings.centres == "host" and engine.gpu is not None,
-    )  # fmt: skip
+        network,
+        classes,
+        ranks=engine.world.size,
+        batch=settings.batch_size,
+        passes=settings.accumulate,
+        ratio=settings.sample_ratio,
+        half=engine.precision(settings.precision) != "fp32",
+        centres_on_host=settings.centres == "host" and engine.gpu is not None,
+        slots=slots,
+        sub_centres=settings.sub_centres,
+        averaged=settings.ema > 0,
+    )
     device, host = engine.memory(), host_memory(engine.launch)
     if settings.centres == "auto" and engine.gpu is not None and not job.fits(0.85 * device, host):
         moved = replace(job, centres_on_host=True)

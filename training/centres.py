@@ -1,6 +1,6 @@
-"""One rank's class centres and their momentum."""
+"""One rank's class centres and their optimiser's slots."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ import numpy as np
 from facemill.engines.arrays import Array, Arrays
 
 DRAW_ROWS = 1024
-WEIGHT, VELOCITY = range(2)
+WEIGHT = "the weights"  # the other kinds are the slots, whose names have no space
 
 
 class Selection(NamedTuple):
@@ -20,20 +20,39 @@ class Selection(NamedTuple):
 
 
 class Centres:
-    """The centres of the classes in `owned`, in blocks. They live in `home` and are worked on in `arrays`."""
+    """The centres of the classes in `owned`, in blocks. They live in `home` and are worked on in `arrays`.
 
-    def __init__(self, owned: range, size: int, arrays: Arrays, home: Arrays | None = None) -> None:
+    A class's row has its `per_class` sub-centres side by side.
+    """
+
+    def __init__(
+        self,
+        owned: range,
+        size: int,
+        arrays: Arrays,
+        *,
+        home: Arrays | None = None,
+        slots: Sequence[str] = (),
+        per_class: int = 1,
+    ) -> None:
         self.owned, self.size, self.arrays, self.home = owned, size, arrays, home or arrays
-        self.block_rows = max(1, self.home.block_elements // size)
+        self.per_class, self.width, self.kinds = per_class, per_class * size, (WEIGHT, *slots)
+        self.block_rows = max(1, self.home.block_elements // self.width)
         lengths = [min(self.block_rows, len(owned) - start) for start in range(0, len(owned), self.block_rows)]
-        self.blocks = [[self.home.zeros(length, size) for length in lengths] for _ in (WEIGHT, VELOCITY)]
+        self.blocks = {kind: [self.home.zeros(length, self.width) for length in lengths] for kind in self.kinds}
+
+    def split(self, rows: Array) -> list[Array]:
+        """A matrix for each sub-centre."""
+        if self.per_class == 1:
+            return [rows]
+        return [rows[:, start : start + self.size] for start in range(0, self.width, self.size)]
 
     def randomise(self, seed: int, threads: int = 1) -> None:
         """Draw from N(0, 0.01). A class gets the same centre on any number of ranks."""
 
         def draw(first: int) -> tuple[int, np.ndarray]:
             start, stop = max(first, self.owned.start), min(first + DRAW_ROWS, self.owned.stop)
-            values = np.random.default_rng([seed, 4, first]).standard_normal((stop - first, self.size), np.float32)
+            values = np.random.default_rng([seed, 4, first]).standard_normal((stop - first, self.width), np.float32)
             values *= 0.01
             return start, values[start - first :]
 
@@ -51,11 +70,11 @@ class Centres:
             yield block, slice(first, first + count)
             start += count
 
-    def read(self, kind: int, start: int, stop: int) -> np.ndarray:
-        """The WEIGHT or VELOCITY of a range of classes, by global number."""
+    def read(self, kind: str, start: int, stop: int) -> np.ndarray:
+        """The WEIGHT or a slot of a range of classes, by global number."""
         return np.concatenate([self.home.numpy(self.blocks[kind][b][rows]) for b, rows in self._spans(start, stop)])
 
-    def write(self, kind: int, start: int, values: np.ndarray) -> None:
+    def write(self, kind: str, start: int, values: np.ndarray) -> None:
         for block, rows in self._spans(start, start + len(values)):
             part, values = np.split(values, [rows.stop - rows.start])
             self.blocks[kind][block][rows] = self.home.array(part)
@@ -76,12 +95,12 @@ class Centres:
                 for part in np.array_split(inside, -(-len(inside) // most)) if len(inside) else ():
                     yield part, Selection(block, self.home.array(part - first))
 
-    def fetch(self, kind: int, selection: Selection) -> Array:
+    def fetch(self, kind: str, selection: Selection) -> Array:
         stored, rows = self.blocks[kind][selection.block], selection.rows
         values = stored[rows] if isinstance(rows, slice) else self.home.take(stored, rows)
         return values if self.home is self.arrays else self.arrays.array(self.home.numpy(values))
 
-    def store(self, kind: int, selection: Selection, values: Array) -> None:
+    def store(self, kind: str, selection: Selection, values: Array) -> None:
         """Put back what `fetch` gave, unless that was the stored rows themselves."""
         if self.home is not self.arrays:
             values = self.home.array(self.arrays.numpy(values))

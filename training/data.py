@@ -11,6 +11,7 @@ from facemill.datasets.folders import FolderSet
 from facemill.datasets.images import Size
 from facemill.datasets.loader import Stream
 from facemill.datasets.names import stable_names
+from facemill.datasets.own_augmentation import OwnAugmentation
 from facemill.datasets.pairs import PairSet, find_pairs, read_pairs
 from facemill.datasets.sets import Dataset, RandomSet
 from facemill.datasets.sources import check_usable, open_dataset
@@ -21,6 +22,7 @@ from facemill.engines.base import Engine
 from facemill.engines.world import World
 from facemill.errors import FacemillError, some, unknown
 from facemill.evaluation import leaks
+from facemill.evaluation.collapse import probe_faces
 from facemill.evaluation.crops import crop_warnings
 from facemill.evaluation.models import find_model
 from facemill.training.scoreboard import set_checksum
@@ -86,13 +88,15 @@ def open_training_set(settings: Settings, engine: Engine, begun_on: str | None) 
     return dataset
 
 
-def open_stream(dataset: Dataset, settings: Settings, size: Size, world: World) -> Stream:
+def open_stream(dataset: Dataset, settings: Settings, size: Size, world: World, own: OwnAugmentation | None) -> Stream:
     resize = settings.resize or isinstance(dataset, RandomSet)
     check_usable(dataset, size, resize, "Run facemill pack --align first if these are photos")
     chances = {name: getattr(settings, f"augment_{name}") for name in CHANGES}
     spots = choose_spots(dataset)
     _refuse_other_data(dataset.path, spots, world)
-    return Stream(dataset, settings.seed, size, resize, settings.mirror, chances, spots)
+    if own:
+        own.check(probe_faces(size)[0])
+    return Stream(dataset, settings.seed, size, resize, settings.mirror, chances, spots, settings.balance, own)
 
 
 def note_people(settings: Settings, dataset: Dataset, validation: dict[str, PairSet], root: Path) -> None:

@@ -11,6 +11,7 @@ from facemill.errors import FacemillError, some
 from facemill.training.store import Store
 
 CONFIG = "config.json"
+MODEL_FILES = ("*.param*", "model*.safetensors", "model.onnx", "model_average.onnx", "model_best.onnx")
 
 
 def lock(folder: Path) -> TextIO:
@@ -45,7 +46,7 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 def refuse_foreign_files(folder: Path, is_ours: bool) -> None:
     """Raise if a new run would overwrite models, or another program's logs."""
-    models = sorted(path.name for path in folder.glob("*.param*") if not path.name.startswith("."))
+    models = sorted(path.name for kind in MODEL_FILES for path in folder.glob(kind) if not path.name.startswith("."))
     if models and not Store(folder).steps():
         raise FacemillError(
             f"{folder} holds models ({some(models, 3)}) but no checkpoint to resume from, and they would be "

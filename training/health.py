@@ -2,7 +2,7 @@
 
 Spread is the unit embeddings' mean squared distance from their mean, and a sound run's is near 1. At the full margin a
 run may drift down to 0.01 and go on learning. So a low spread means collapse only if it came suddenly, or is so low
-that no command would take the model.
+that no command would take the model. A module that does not end in BatchNorm may start that low, and then learn.
 """
 
 import logging
@@ -18,16 +18,18 @@ SUDDEN_FALL = 0.05  # the share of its usual value under which a spread has coll
 USUAL_DECAY = 0.99  # the most that the usual value follows it down in a step
 COLLAPSED_STEPS = 20  # in a row, that stop the run
 LEAST_STEPS_TO_JUDGE = 50
+NARROW_START = 0.01  # until its spread has once been above this, a module cannot have collapsed
 
 
 class Health:
     """Takes in each step's Outcome, which is the same on every rank."""
 
-    def __init__(self, settings: Settings, metrics: Metrics, scaling: bool) -> None:
+    def __init__(self, settings: Settings, metrics: Metrics, scaling: bool, may_start_narrow: bool) -> None:
         self.settings, self.metrics, self.scaling = settings, metrics, scaling
         self.counted = 0  # the steps of this job that moved the weights
         self.skipped_in_a_row = self.collapsed_in_a_row = 0
         self._usual_spread, self._not_finite = 0.0, "loss"
+        self._has_spread = not may_start_narrow
         preset = DATASETS.get(settings.dataset)
         self._is_speed_test = preset is not None and not preset.images  # noise, from which nothing can be learned
 
@@ -37,28 +39,31 @@ class Health:
         return bool(self.metrics.medians())
 
     def is_collapse(self, spread: float) -> bool:
-        return not self._is_speed_test and spread < max(COLLAPSED**2, SUDDEN_FALL * self._usual_spread)
+        judged = self._has_spread and not self._is_speed_test
+        return judged and spread < max(COLLAPSED**2, SUDDEN_FALL * self._usual_spread)
 
     def take(self, step: int, outcome: Outcome) -> None:
         if not outcome.skipped:
             self._count(outcome)
-        elif math.isfinite(outcome.loss) and outcome.loss_scale > 1:
+        elif math.isfinite(outcome.figures["loss"]) and outcome.loss_scale > 1:
             log.info("step %d overflowed at loss scale %g and was skipped", step, outcome.loss_scale)
         else:
             self.skipped_in_a_row += 1
-            self._not_finite = "gradient" if math.isfinite(outcome.loss) else "loss"
+            self._not_finite = "gradient" if math.isfinite(outcome.figures["loss"]) else "loss"
             log.warning("step %d had a non-finite %s and was skipped", step, self._not_finite)
 
     def _count(self, outcome: Outcome) -> None:
         self.counted += 1
         self.skipped_in_a_row = 0
-        if self.is_collapse(outcome.spread):
+        self._has_spread |= outcome.figures["spread"] > NARROW_START
+        if self.is_collapse(outcome.figures["spread"]):
             self.collapsed_in_a_row += 1
         else:
             self.collapsed_in_a_row = 0
-            self._usual_spread = max(outcome.spread, USUAL_DECAY * self._usual_spread)
-        for name in ("loss", "loss_without_margin", "accuracy", "gradient_norm"):
-            self.metrics.observe(name, getattr(outcome, name))
+            self._usual_spread = max(outcome.figures["spread"], USUAL_DECAY * self._usual_spread)
+        for name, value in (outcome.figures | {"gradient_norm": outcome.gradient_norm}).items():
+            if name != "spread":
+                self.metrics.observe(name, value)
         if self.scaling:
             self.metrics.observe("loss_scale", outcome.loss_scale)
 
@@ -91,6 +96,12 @@ class Health:
     def warn_if_not_learning(self, step: int, classes: float) -> None:
         """Compare the latest figures with those of a guess among the `classes` that a step samples."""
         latest = self.metrics.medians()
+        if self.counted and not (self._has_spread or self._is_speed_test):
+            log.warning(
+                "At step %d the network still gives all faces nearly the same embedding, as it did from the start. "
+                "A BatchNorm as its last layer mends that.",
+                step,
+            )
         if self._is_speed_test or step < LEAST_STEPS_TO_JUDGE or "loss_without_margin" not in latest:
             return
         loss, chance = latest["loss_without_margin"], math.log(classes)

@@ -13,8 +13,10 @@ from facemill.datasets.sets import Dataset
 from facemill.datasets.spot_checks import Spot, missing_spots
 from facemill.default import Settings
 from facemill.errors import FacemillError, some
-from facemill.networks.graph import Model
+from facemill.networks.base import Model, Network
 from facemill.training.pretrained import find_pretrained
+from facemill.training.state import Saved
+from facemill.training.store import Classes
 
 log = logging.getLogger(__name__)
 DATASET, CLASS_COUNT, PRETRAINED = "the dataset", "the class count", "--pretrained"
@@ -34,23 +36,32 @@ def has_same_listing(dataset: Dataset, stored: Identity) -> bool:
     return stored[DATASET] == _listing(dataset)
 
 
+def _without_place(name: str) -> str:
+    """The user's code may move to another folder: path/to/file.py:name is file:name."""
+    return re.sub(r"^(?:.*[/\\])?([^/\\]+)\.py:", r"\1:", name)
+
+
 def identity(settings: Settings, dataset: Dataset) -> Identity:
     return {
         DATASET: _listing(dataset),
         CLASS_COUNT: len(dataset.classes),
-        "--network": None if settings.pretrained else settings.network,
+        "--network": None if settings.pretrained else _without_place(str(settings.network)),
         "--embedding-size": None if settings.pretrained else settings.embedding_size,
         "--dropout": settings.dropout,
         PRETRAINED: settings.pretrained,
         "--input-mean": settings.input_mean and list(settings.input_mean),
         "--input-std": settings.input_std and list(settings.input_std),
         "--bgr": settings.bgr,
-        "--loss": settings.loss,
+        "--drop-path": settings.drop_path,
+        "--image-size": None if settings.pretrained else settings.image_size and list(settings.image_size),
+        "--loss": _without_place(settings.loss),
+        "--sub-centres": settings.sub_centres,
+        "--optimizer": _without_place(settings.optimizer),
         "--seed": settings.seed,
     }
 
 
-def weights_checksum(model: Model) -> int:
+def weights_checksum(model: Model[Network]) -> int:
     checksum = 0
     for values in model.weights.values():
         checksum = zlib.crc32(np.ascontiguousarray(values).data, checksum)
@@ -94,9 +105,11 @@ def refuse_other_settings(
         raise _refusal(folder, differences)
 
 
-def _rows_of_classes(dataset: Dataset, stored: np.ndarray) -> np.ndarray | None:
+def _rows_of_classes(dataset: Dataset, stored_classes: Classes) -> np.ndarray | None:
     """Where each of the dataset's classes is among the stored ones. None if any is new, or if there is no telling."""
-    classes = dataset.classes
+    classes, stored, own = dataset.classes, stored_classes.labels, Classes.of(dataset)
+    if own.are_named and stored_classes.are_named:  # a name outlasts a new pack, and a number does not
+        classes, stored = own.names, stored_classes.names
     if classes.dtype.kind != stored.dtype.kind or not np.isin(classes, stored).all():
         return None
     if classes.dtype.kind == "i" and len(classes) < len(stored) and classes[-1] == len(classes) - 1:
@@ -105,29 +118,29 @@ def _rows_of_classes(dataset: Dataset, stored: np.ndarray) -> np.ndarray | None:
     return order[np.searchsorted(stored, classes, sorter=order)]
 
 
-def _only_bad_images_went(state: dict[str, Any], images: int, removed: int) -> bool:
+def _only_bad_images_went(saved: Saved, images: int, removed: int) -> bool:
     """Without spot checks there is no proof. But the bad images that the run met tell about how many the set had."""
-    expected = len(state["bad_images"]) * images / min(images, state["seen"])
+    expected = len(saved.parts["bad_images"].data) * images / min(images, saved.record["seen"])
     return 0 < removed <= min(2 * expected, images / 2)
 
 
 def match_dataset(
-    folder: Path, settings: Settings, dataset: Dataset, state: dict[str, Any], stored_classes: np.ndarray
+    folder: Path, settings: Settings, dataset: Dataset, saved: Saved, stored_classes: Classes
 ) -> np.ndarray | None:
     """Raise unless this is the checkpoint's dataset, perhaps with images mended or removed.
 
     Returns the checkpoint's row for each class, or None if the classes are the same.
     """
-    stored, wanted = state["identity"], identity(settings, dataset)
+    stored, wanted, spot_checks = saved.record["identity"], identity(settings, dataset), saved.record["spot_checks"]
     differences = _differences([DATASET, CLASS_COUNT], stored, wanted)
     removed = int(re.split(r"\D", stored[DATASET])[0]) - len(dataset)
     rows = None
     if differences:
         rows = _rows_of_classes(dataset, stored_classes)
-        plausible = state["spot_checks"] is not None or _only_bad_images_went(state, len(dataset) + removed, removed)
+        plausible = spot_checks is not None or _only_bad_images_went(saved, len(dataset) + removed, removed)
         if rows is None or removed < 0 or not plausible:
             raise _refusal(folder, differences)
-    spots = [Spot(*each) for each in state["spot_checks"] or []]
+    spots = [Spot(*each) for each in spot_checks or []]
     missing = missing_spots(dataset, spots, removed)
     if len(missing) > CHANGED_SHARE * len(spots):
         people = some(dict.fromkeys(spot.person for spot in missing), 3)
@@ -140,6 +153,6 @@ def match_dataset(
             "%s has changed a little, with %d images and %d people fewer. The run goes on with what is there.",
             dataset.path,
             removed,
-            len(stored_classes) - len(dataset.classes),
+            len(stored_classes.labels) - len(dataset.classes),
         )
     return rows

@@ -2,10 +2,13 @@
 
 import statistics
 from collections import deque
-from typing import Any
+
+from facemill.training.state import State
 
 
 class Metrics:
+    version = 1
+
     def __init__(self, window: int) -> None:
         self.row: dict[str, float] = {}  # what was put at the current step, and so what the writers will write
         self.latest: dict[str, float] = {}
@@ -30,9 +33,10 @@ class Metrics:
         sums, self._sums = self._sums, {}
         return {name: total / count for name, (total, count) in sums.items()}
 
-    def state(self) -> dict[str, Any]:
-        return {"latest": self.latest, "recent": {k: list(v) for k, v in self._recent.items()}, "sums": self._sums}
+    def state(self) -> State:
+        recent = {name: list(values) for name, values in self._recent.items()}
+        return State({"latest": dict(self.latest), "recent": recent, "sums": dict(self._sums)})
 
-    def restore(self, state: dict[str, Any]) -> None:
-        self.latest, self._sums = state["latest"], state["sums"]
-        self._recent = {name: deque(values, self._window) for name, values in state["recent"].items()}
+    def restore(self, state: State) -> None:
+        self.latest, self._sums = state.data["latest"], state.data["sums"]
+        self._recent = {name: deque(values, self._window) for name, values in state.data["recent"].items()}

@@ -2,18 +2,20 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
-from facemill.default import DATASETS, Settings
+from facemill.default import VIT_EPOCHS, VIT_WARMUP, Settings
+from facemill.settings import is_vit, preset_of
 
 RATE = 0.1
-FINE_TUNING_RATE = 0.01
+FINE_TUNING_SLOWDOWN = 10
 EPOCHS = 20
 FINE_TUNING_EPOCHS = 4
 CLIP_NORM = 5.0
 SCALE = 64.0
 FEW_CLASSES = 5_000
 FEW_STEPS = 10_000
+Number = TypeVar("Number", int, float)
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ def batch_factor(batch: int, usual: int) -> float:
     return ratio if ratio <= 2 else 2 * math.sqrt(ratio / 2)
 
 
-def _either(given: Any, otherwise: Any) -> Any:
+def _either(given: Number | None, otherwise: Number) -> Number:
     return otherwise if given is None else given
 
 
@@ -83,8 +85,12 @@ def plan(
     step: int = 0,
     seen: int = 0,
     before: Recipe | None = None,
+    usual_rate: float = RATE,
 ) -> Recipe:
-    """The recipe from a place in the run. What the recipe `before` a resume had settled keeps its place."""
+    """The recipe from a place in the run. What the recipe `before` a resume had settled keeps its place.
+
+    `usual_rate` is the optimiser's. Only SGD's grows with the batch.
+    """
     batch = settings.batch_size * settings.accumulate * ranks
     typed: dict[str, int] = {}
 
@@ -96,25 +102,29 @@ def plan(
         return typed.setdefault(key, before.typed.get(key, here) if before else here)
 
     fine_tuning = settings.pretrained is not None and settings.start_step is None
-    preset = None if fine_tuning else DATASETS.get(settings.dataset)
-    epochs = preset.epochs if preset else FINE_TUNING_EPOCHS if fine_tuning else EPOCHS
+    preset = None if fine_tuning else preset_of(settings.dataset, settings.network)
+    vit, sgd = is_vit(settings.network) and not fine_tuning, settings.optimizer == "sgd"
+    epochs = FINE_TUNING_EPOCHS if fine_tuning else preset.epochs if preset else VIT_EPOCHS if vit else EPOCHS
     total = preset.steps * preset.batch if preset and preset.steps else epochs * images
     total = math.ceil(settings.epochs * images) if settings.epochs else mark("max_update", settings.max_update) or total
     steps = math.ceil(total / batch)
 
     if preset:
-        rate, scale, ramp = RATE * batch_factor(batch, preset.batch), SCALE, 0
-        warmup = 0 if batch == preset.batch else min(total // 20, 2000 * preset.batch)
+        factor, scale, ramp = batch_factor(batch, preset.batch), SCALE, 0
+        warmup = 0 if sgd and batch == preset.batch else min(total // 20, 2000 * preset.batch)
         stretched = total / preset.steps if settings.epochs and preset.steps else preset.batch
         drops = [round(drop * stretched) for drop in preset.drops]
     else:
-        rate = (FINE_TUNING_RATE if fine_tuning else RATE) * batch_factor(batch, min(max(batch, 64), 1024))
+        factor = batch_factor(batch, min(max(batch, 64), 1024))
         warmup, drops = min(total // 15, 2000 * batch), []
         # At s = 64 and the full margin, a small run spends its steps with the loss stuck. The scale that a
         # softmax needs grows with the logarithm of the classes.
         small = (classes < FEW_CLASSES or steps < FEW_STEPS) and settings.start_step is None
         scale = min(SCALE, max(16.0, float(round(3 * math.log2(classes))))) if small else SCALE
         ramp = min(total, 5000 * batch) if small and not fine_tuning else 0
+    rate = (usual_rate / FINE_TUNING_SLOWDOWN if fine_tuning else usual_rate) * (factor if sgd else 1)
+    if vit:
+        warmup = int(total * VIT_WARMUP)
     if before:
         scale, warmup, ramp = before.scale, before.warmup, before.ramp
 

@@ -11,6 +11,7 @@ from facemill.errors import FacemillError
 from facemill.settings import FIELDS, PATHS, as_data, flag
 from facemill.training import folder
 from facemill.training.run import Run
+from facemill.training.state import Record
 
 log = logging.getLogger(__name__)
 
@@ -24,25 +25,25 @@ OF_THE_JOB = (
 SET_BY_THE_RANKS = ("batch_size", "accumulate")
 
 
-def _changes(state: dict[str, Any], settings: Settings) -> dict[str, tuple[object, object]]:
-    """Each setting that differs from the job that saved `state`, with its old and its new value."""
-    before = state.get("config", {}).get("given", {})
+def _changes(record: Record, settings: Settings) -> dict[str, tuple[object, object]]:
+    """Each setting that differs from the job that saved `record`, with its old and its new value."""
+    before = record["config"].get("given", {})
     return {name: (before[name], now) for name, now in as_data(settings).items() if before.get(name, now) != now}
 
 
-def log_changes(state: dict[str, Any], settings: Settings) -> None:
-    if changes := [f"{name} {old} -> {new}" for name, (old, new) in _changes(state, settings).items()]:
+def log_changes(record: Record, settings: Settings) -> None:
+    if changes := [f"{name} {old} -> {new}" for name, (old, new) in _changes(record, settings).items()]:
         log.info("Changed since the last job: %s", ", ".join(changes))
 
 
-def refuse_unused_settings(root: Path, state: dict[str, Any], settings: Settings) -> None:
+def refuse_unused_settings(root: Path, record: Record, settings: Settings) -> None:
     """For a run that has no step left: raise if the settings ask for another result than the one that is there."""
     harmless = {*OF_THE_JOB, *(name for name in SET_BY_THE_RANKS if name not in settings.typed)}
-    changes = {name: values for name, values in _changes(state, settings).items() if name not in harmless}
+    changes = {name: values for name, values in _changes(record, settings).items() if name not in harmless}
     if changes:
         listed = "; ".join(f"{flag(name)} was {old} and is now {new}" for name, (old, new) in changes.items())
         raise FacemillError(
-            f"{root} finished at step {state['step']}, so these settings would train nothing: {listed}. Use another "
+            f"{root} finished at step {record['step']}, so these settings would train nothing: {listed}. Use another "
             "--models-root for a new run, or raise --epochs or --max-update to go on with this one."
         )
 
@@ -51,7 +52,7 @@ def config(run: Run) -> dict[str, Any]:
     recipe, given = run.recipe, as_data(run.settings)
     resolved = {name: value for name, value in asdict(recipe).items() if name in FIELDS} | {
         "engine": run.engine.name,
-        "embedding_size": run.graph.embedding_size,
+        "embedding_size": run.network.embedding_size,
         "num_classes": len(run.dataset.classes),
         "max_update": run.last_step,
         "warmup": max(0, recipe.steps(recipe.warmup, run.step, run.seen)),

@@ -6,11 +6,11 @@ A set is known by a checksum of its content, since a score means nothing for ano
 import hashlib
 import statistics
 from dataclasses import asdict, dataclass
-from typing import Any
 
 import numpy as np
 
 from facemill.datasets.pairs import PairSet
+from facemill.training.state import State
 
 Accuracies = dict[str, float]  # Accuracy-Flip, by the set's checksum
 
@@ -46,11 +46,14 @@ class Ranking:
 class Scoreboard:
     """The same on every rank. The checkpoints of all ranked steps are kept."""
 
+    version = 1
+
     def __init__(self, checksums: dict[str, str], deciding: list[str], keep: int) -> None:
         self.checksums, self.deciding, self.keep = checksums, deciding, keep  # the first two are by name, in this job
         self.rankings: list[Ranking] = []  # the last one chose model_best
         self.highest: Accuracies = {}
         self.before: Accuracies = {}  # of the starting model
+        self.highest_by_name: dict[str, float] = {}  # from a run that knew its sets only by name
 
     @property
     def _deciding_checksums(self) -> list[str]:
@@ -93,15 +96,21 @@ class Scoreboard:
         ranking = self.rankings[-1]
         ranking.entries = ranked([*ranking.entries, Entry(step, score, accuracies)])[: self.keep]
 
-    def state(self) -> dict[str, Any]:
-        return {"rankings": [asdict(each) for each in self.rankings], "highest": self.highest, "before": self.before}
+    def by_name(self, accuracies: Accuracies) -> dict[str, float]:
+        """Those of this job's sets."""
+        return {name: accuracies[checksum] for name, checksum in self.checksums.items() if checksum in accuracies}
 
-    def restore(self, state: dict[str, Any]) -> None:
-        self.rankings, self.highest, self.before = read_rankings(state), state["highest"], state["before"]
+    def state(self) -> State:
+        rankings = [asdict(each) for each in self.rankings]
+        return State({"rankings": rankings, "highest": dict(self.highest), "before": dict(self.before)})
+
+    def restore(self, state: State) -> None:
+        self.rankings, self.highest, self.before = read_rankings(state), state.data["highest"], state.data["before"]
+        self.highest_by_name = state.data.get("highest_by_name", {})
 
 
-def read_rankings(state: dict[str, Any]) -> list[Ranking]:
+def read_rankings(state: State) -> list[Ranking]:
     return [
         Ranking(each["names"], each["checksums"], [Entry(**entry) for entry in each["entries"]])
-        for each in state["rankings"]
+        for each in state.data["rankings"]
     ]

@@ -3,22 +3,28 @@
 Only rank 0 needs to see those files. It shares what it finds with the other ranks.
 """
 
-from dataclasses import dataclass, field
+import json
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from facemill.datasets.sets import Dataset
 from facemill.default import DATASETS, DEFAULTS_EDITION, Settings
-from facemill.engines.buckets import Layout
 from facemill.engines.world import World
+from facemill.errors import FacemillError
 from facemill.networks import backbones
-from facemill.networks.graph import Graph, Model, Weights
+from facemill.networks.base import Model, Network
+from facemill.networks.graph import Graph
+from facemill.networks.module_files import Spec, parse_spec
+from facemill.networks.saving import Building, load_saved, module_of
 from facemill.networks.symbol import from_json, to_json
-from facemill.settings import complete
+from facemill.settings import complete, is_module, is_own
 from facemill.training import folder, identity, pretrained, store
-from facemill.training.upgrade import upgraded
+from facemill.training.averages import WEIGHTS
+from facemill.training.state import Saved, State
+from facemill.training.upgrade import upgraded_config
 
 
 class Defaults(NamedTuple):
@@ -30,86 +36,122 @@ class Defaults(NamedTuple):
 
 @dataclass
 class Start:
-    model: Model
+    model: Model[Network]  # the weights to train, averaged over the ranks
     pretrained_checksum: int | None = None
-    velocity: Weights | None = None
-    state: dict[str, Any] = field(default_factory=dict)  # of the checkpoint, if there is one
+    saved: Saved | None = None
     # On rank 0 alone:
-    statistics: np.ndarray = field(default_factory=lambda: np.zeros((0, 0), np.float32))  # a row for each rank
     checkpoint: Path | None = None
     centre_rows: np.ndarray | None = None  # the checkpoint's row for each class, unless that is the class's number
 
 
 def _listing_of_edition_1(root: Path) -> str | None:
     """The fingerprint of the dataset of the run in a folder, if that run began with edition 1 of the defaults."""
-    state = store.Store(root).latest_state()
-    return identity.fingerprint(state["identity"]) if state and state.get("defaults", 1) == 1 else None
+    saved = store.Store(root).latest()
+    return identity.fingerprint(saved.record["identity"]) if saved and saved.record["defaults"] == 1 else None
 
 
 def defaults_of_run(settings: Settings, world: World) -> Defaults:
-    root = Path(str(complete(settings.typed, edition=1).models_root))  # unless it is typed, it is named after the loss
+    root = Path(complete(settings.typed, edition=1).models_root)  # unless it is typed, it is named after the loss
     begun_on = world.gather_data(_listing_of_edition_1(root) if world.rank == 0 else None)[0]
     return Defaults(1 if begun_on else DEFAULTS_EDITION, begun_on)
 
 
-def _new_model(settings: Settings) -> Model:
-    graph = backbones.build(str(settings.network), int(settings.embedding_size or 0), settings.dropout)
-    preset = DATASETS.get(settings.dataset)
-    if preset and settings.network in backbones.IRESNET_UNITS:
+def _new_module(settings: Settings, name: str, size: int, building: Building) -> Model[Network]:
+    from facemill.networks.modules.factories import new_model
+
+    height, width = settings.image_size or Spec.image_size
+    spec = Spec(name, size, (height, width), settings.dropout, settings.drop_path, settings.seed, is_own(name))
+    model = new_model(spec, building.own, building.device)
+    if settings.typed.get("embedding_size") not in (None, model.network.embedding_size):
+        raise FacemillError(f"{name} has embeddings of {model.network.embedding_size}, not --embedding-size {size}")
+    return model
+
+
+def _new_model(settings: Settings, building: Building) -> Model[Network]:
+    name, size = settings.network, settings.embedding_size
+    assert name and size  # only a pretrained model leaves them open
+    if is_module(name):
+        return _new_module(settings, name, size, building)
+    graph, preset = backbones.build(name, size, settings.dropout), DATASETS.get(settings.dataset)
+    if preset and name in backbones.IRESNET_UNITS:
         deviations = {"Convolution": preset.convolution_deviation, "FullyConnected": preset.linear_deviation}
         return backbones.initialise(graph, settings.seed, deviations)
     return backbones.initialise(graph, settings.seed)
 
 
-def find_start(settings: Settings, dataset: Dataset, root: Path) -> Start:
+def _resume(path: Path, saved: Saved, settings: Settings, dataset: Dataset, building: Building) -> Start:
+    root, checksum = path.parent.parent, saved.record["pretrained_checksum"]
+    identity.refuse_other_settings(root, settings, dataset, saved.record["identity"], checksum)
+    rows = identity.match_dataset(root, settings, dataset, saved, store.read_classes(path))
+    model = load_saved(path / store.MODEL, building)
+    weights = saved.parts["backbone"].arrays.pop(WEIGHTS, model.weights)  # they differ under a moving average
+    return Start(Model(model.network, weights), checksum, saved, path, rows)
+
+
+def find_start(settings: Settings, dataset: Dataset, root: Path, building: Building) -> Start:
     """On rank 0. A folder that holds another run is refused before anything in it is touched."""
-    checkpoints, config = store.Store(root), folder.read_config(root)
-    stored = config.get("identity")
+    checkpoints, config = store.Store(root), upgraded_config(folder.read_config(root))
     path, damaged = checkpoints.newest()
-    folder.refuse_foreign_files(root, is_ours=bool(path or stored))
+    folder.refuse_foreign_files(root, is_ours=bool(path or config.get("identity")))
     if path:
-        snapshot = store.read_snapshot(path, centres=False)
-        state = upgraded(snapshot.state, checkpoints)
-        state.setdefault("config", config)  # release 0.1.0 kept it only in the file
-        checksum = state["pretrained_checksum"]
-        identity.refuse_other_settings(root, settings, dataset, state["identity"], checksum)
-        rows = identity.match_dataset(root, settings, dataset, state, np.load(path / "classes.npy"))
+        saved = store.read_saved(path)
+        saved.record["config"] = saved.record["config"] or config
+        start = _resume(path, saved, settings, dataset, building)
         checkpoints.set_aside(damaged, path)
         folder.sweep(root)
-        return Start(snapshot.model, checksum, snapshot.velocity, state, snapshot.statistics, path, rows)
-    if stored:  # a job that saved nothing, perhaps because of its data
-        identity.refuse_other_settings(root, settings, dataset, stored, None)
+        return start
+    if config.get("identity"):  # a job that saved nothing, perhaps because of its data
+        identity.refuse_other_settings(root, settings, dataset, config["identity"], None)
     folder.sweep(root)
     if settings.pretrained:
-        model = pretrained.load_pretrained(settings)
+        model = pretrained.load_pretrained(settings, building)
         return Start(model, identity.weights_checksum(model))
-    return Start(_new_model(settings))
+    return Start(_new_model(settings, building))
 
 
-def _share(layout: Layout, weights: Weights | None, world: World) -> Weights:
-    return layout.views(world.broadcast(layout.flatten(weights) if weights else np.empty(layout.size, np.float32)))
+def share_model(network: Network, model: Model[Network] | None, world: World) -> Model[Network] | None:
+    """Rank 0's model of that network, or its None, on every rank."""
+    weights = world.broadcast_arrays(model.weights if model else None)
+    return Model(network, weights) if weights else None
 
 
-def share_model(graph: Graph, model: Model | None, world: World) -> Model | None:
-    """Rank 0's model of that graph, or its None, on every rank."""
-    if not world.gather_data(model is not None)[0]:
-        return None
-    return Model(graph, _share(Layout(graph, graph.weight_shapes), model.weights if model else None, world))
+def _share_network(network: Network | None, world: World, building: Building) -> Network:
+    """Each rank builds a module from its own copy of the code, so they are compared."""
+    mine = None
+    if isinstance(network, Graph):
+        mine = ["graph", to_json(network)]
+    elif network:
+        mine = ["module", json.dumps(asdict(module_of(network).spec))]
+    kind, text = world.gather_data(mine)[0]
+    if kind == "graph":
+        return from_json(text)
+    from facemill.networks.modules.factories import network_of
+
+    spec = parse_spec(text)
+    network = network or network_of(spec, building.own, building.device)
+    first, *others = world.gather_data(
+        [network.weight_shapes, network.trained, module_of(network).survey.channels_last]
+    )
+    if differing := [rank for rank, other in enumerate(others, 1) if other != first]:
+        raise FacemillError(f"the network {spec.name} is another on rank {differing[0]} than on rank 0")
+    return network
 
 
-def share_start(found: Start | None, world: World) -> Start:
-    """What rank 0 has `found`, with this rank's own BatchNorm statistics if the checkpoint has as many ranks."""
-    news = found and [to_json(found.model.graph), found.pretrained_checksum, found.state, found.statistics.shape]
-    text, checksum, state, shape = world.gather_data(news)[0]
-    graph = from_json(text)
-    weights = _share(Layout(graph, graph.weight_shapes), found.model.weights if found else None, world)
-    start = Start(Model(graph, weights), checksum, state=state)
-    if state:
-        trained = Layout(graph, (name for node in graph.nodes for name in node.trained))
-        start.velocity = _share(trained, found.velocity if found else None, world)
-    if shape[0] == world.size:
-        statistics = world.broadcast(found.statistics if found else np.empty(shape, np.float32))
-        weights |= Layout(graph, graph.statistics).views(statistics[world.rank])
-    if found:
-        start.checkpoint, start.centre_rows = found.checkpoint, found.centre_rows
-    return start
+def _share_saved(saved: Saved | None, world: World) -> Saved | None:
+    parts = saved.parts if saved else {}
+    described = {name: [state.data, list(state.arrays), state.version] for name, state in parts.items()}
+    record, described = world.gather_data([saved and saved.record, described])[0]
+    shared = {}
+    for name, (data, files, version) in described.items():
+        arrays = {file: world.broadcast_arrays(parts[name].arrays[file] if saved else None) for file in files}
+        shared[name] = State(data, arrays, version)
+    return Saved(record, shared) if record else None
+
+
+def share_start(found: Start | None, world: World, building: Building) -> Start:
+    """What rank 0 has `found`, on every rank."""
+    network = _share_network(found.model.network if found else None, world, building)
+    model = Model(network, world.broadcast_arrays(found.model.weights if found else None))
+    saved = _share_saved(found.saved if found else None, world)
+    checksum = world.gather_data(found.pretrained_checksum if found else None)[0]
+    return replace(found, model=model, saved=saved) if found else Start(model, checksum, saved)

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -23,6 +24,16 @@ def stop_signals() -> list[signal.Signals]:
     return usual if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [*usual, signal.SIGHUP]
 
 
+def pass_on_signal(reason: str | None) -> None:
+    """In someone else's program, once the run is saved: the signal that stopped it was meant for that program too."""
+    if number := next((each for each in stop_signals() if each.name == reason), None):
+        handler = signal.getsignal(number)
+        if callable(handler):
+            handler(number, None)  # Ctrl-C's raises KeyboardInterrupt
+        elif handler != signal.SIG_IGN:
+            raise SystemExit(0)
+
+
 def _has_ended(process: psutil.Process) -> bool:
     try:
         return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
@@ -42,7 +53,8 @@ class StopRequests:
     def listen(self, folder: Path) -> None:
         """Until now there was nothing to save, and a signal ended the process. A stop file made meanwhile holds."""
         self.files = [folder / name for name in STOP_FILES]
-        self._handlers = {number: signal.signal(number, self._receive) for number in stop_signals()}
+        if threading.current_thread() is threading.main_thread():  # no other may handle signals
+            self._handlers = {number: signal.signal(number, self._receive) for number in stop_signals()}
 
     def _receive(self, number: int, _: FrameType | None) -> None:
         self.request(signal.Signals(number).name)

@@ -13,25 +13,27 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from facemill import files
-from facemill.engines.buckets import Layout
-from facemill.engines.world import World, share
+from facemill.datasets.names import class_names
+from facemill.datasets.sets import Dataset
 from facemill.errors import FacemillError
-from facemill.networks.checkpoint import load_model, save_model
-from facemill.networks.graph import Model, Weights
+from facemill.networks import saving
+from facemill.networks.base import Model, Network
 from facemill.networks.params import read_params, write_params
-from facemill.training.centres import VELOCITY, WEIGHT, Centres
+from facemill.training.averages import BUFFERS, of_rank
+from facemill.training.centre_files import is_centre_file
+from facemill.training.state import Record, Saved, State
+from facemill.training.upgrade import from_format_1
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
-CENTRE_FILES = {WEIGHT: "centres.npy", VELOCITY: "centres_momentum.npy"}
-CHUNK_BYTES = 16 << 20
+MODEL = "model_average"
 
 
 class Damaged(FacemillError):
@@ -39,17 +41,32 @@ class Damaged(FacemillError):
 
 
 @dataclass(frozen=True)
+class Classes:
+    """Who each row of the centres is."""
+
+    labels: np.ndarray  # what the dataset calls them: numbers, or the names of folders
+    names: np.ndarray  # their stable names, with "" for one that has none; empty if none has
+
+    @classmethod
+    def of(cls, dataset: Dataset) -> "Classes":
+        return cls(dataset.classes, np.array(class_names(dataset), str))
+
+    @property
+    def are_named(self) -> bool:
+        """Whether each has a name of its own."""
+        return len(np.unique(self.names[self.names != ""])) == len(self.labels)
+
+
+@dataclass(frozen=True)
 class Snapshot:
     """Everything in a checkpoint but the class centres, which are too large to copy."""
 
-    model: Model  # averaged over the ranks
-    statistics: np.ndarray  # ranks x BatchNorm statistics
-    velocity: Weights
-    state: dict[str, Any]
+    model: Model[Network]  # the published one
+    saved: Saved
 
-    def model_of(self, rank: int) -> Model:
-        graph = self.model.graph
-        return Model(graph, self.model.weights | Layout(graph, graph.statistics).views(self.statistics[rank]))
+    def model_of_rank_0(self) -> Model[Network]:
+        published = self.saved.parts.get("ema") or self.saved.parts["backbone"]
+        return Model(self.model.network, self.model.weights | of_rank(published.arrays[BUFFERS], 0))
 
 
 def _checksum(path: Path, advance: Callable[[int], None] = lambda _: None) -> list[int]:
@@ -80,65 +97,44 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     raise Damaged(f"{folder / MANIFEST} is missing or damaged")
 
 
-def verify(folder: Path, centres: bool = True) -> dict[str, Any]:
-    """The state in a checkpoint whose files all match their checksums. Raises Damaged."""
+def verify(folder: Path, centres: bool = True) -> None:
+    """Raise Damaged unless a checkpoint's files all match their checksums."""
     manifest = read_manifest(folder)
     for name, expected in manifest["files"].items():
         if not (folder / name).is_file():
             raise Damaged(f"{folder / name} is missing")
-        if (centres or name not in CENTRE_FILES.values()) and _checksum(folder / name) != expected:
+        if (centres or not is_centre_file(name)) and _checksum(folder / name) != expected:
             raise Damaged(f"{folder / name} does not match its checksum")
-    return manifest["state"]
 
 
-def read_snapshot(folder: Path, centres: bool = True) -> Snapshot:
-    state = verify(folder, centres)
-    velocity = read_params(folder / "momentum.params")
-    return Snapshot(load_model(folder / "model_average"), np.load(folder / "statistics.npy"), velocity, state)
+def _array_file(folder: Path, part: str, name: str) -> Path:
+    if not (part.isidentifier() and name.isidentifier()):
+        raise Damaged(f"{folder / MANIFEST} names a file outside its folder")
+    return folder / f"{part}.{name}.params"
 
 
-def _chunks(classes: int, size: int, ranks: int) -> Iterator[tuple[int, int, int]]:
-    """Owner, first class and end of each piece in which the centres travel."""
-    rows = max(1, CHUNK_BYTES // (4 * size))
-    for owner in range(ranks):
-        owned = share(classes, owner, ranks)
-        yield from ((owner, start, min(start + rows, owned.stop)) for start in owned[::rows])
+def read_classes(folder: Path) -> Classes:
+    names = np.load(folder / "names.npy") if (folder / "names.npy").exists() else np.zeros(0, str)
+    return Classes(np.load(folder / "classes.npy"), names)
 
 
-def _pass_chunk(world: World, values: np.ndarray | None, shape: tuple[int, int], source: int, owner: int) -> Any:
-    if owner == 0:  # nothing has to travel, but the waiting ranks must see progress
-        world.barrier()
-        return values
-    return world.broadcast(np.empty(shape, np.float32) if values is None else values, source)
+def read_saved(folder: Path, arrays: bool = True) -> Saved:
+    """Of either format. Only the manifest is checked."""
+    manifest = read_manifest(folder)
+    state = manifest["state"]
+    if manifest["format_version"] == 1:
+        return from_format_1(folder, state, Store(folder.parent.parent).manifest_states(), arrays)
+    parts = {}
+    for part, entry in state.pop("parts").items():
+        loaded = {name: read_params(_array_file(folder, part, name)) for name in entry["arrays"] if arrays}
+        parts[part] = State(entry["data"], loaded, entry["version"])
+    return Saved(cast(Record, state), parts)
 
 
-def save_centres(folder: Path | None, centres: Centres, classes: int, world: World) -> None:
-    """Stream all ranks' centres into `folder`, which only rank 0 has."""
-    for kind, name in CENTRE_FILES.items():
-        with open(folder / name if folder else "/dev/null", "wb") as file:
-            header = {"descr": "<f4", "fortran_order": False, "shape": (classes, centres.size)}
-            np.lib.format.write_array_header_1_0(file, header)
-            for owner, start, stop in _chunks(classes, centres.size, world.size):
-                values = centres.read(kind, start, stop) if world.rank == owner else None
-                values = _pass_chunk(world, values, (stop - start, centres.size), owner, owner)
-                if folder:
-                    file.write(values.data)
-
-
-def load_centres(read: Any, centres: Centres, classes: int, world: World) -> None:
-    """Stream centres to their owners. Rank 0 has `read(kind, start, stop)`, which gives them by class."""
-    for kind in CENTRE_FILES:
-        for owner, start, stop in _chunks(classes, centres.size, world.size):
-            values = read(kind, start, stop) if world.rank == 0 else None
-            values = _pass_chunk(world, values, (stop - start, centres.size), 0, owner)
-            if world.rank == owner:
-                centres.write(kind, start, values)
-
-
-def read_centres(folder: Path, rows: np.ndarray | None, kind: int, start: int, stop: int) -> np.ndarray:
-    """Those of a range of classes. `rows` has each class's row in the file, unless that is its number."""
-    stored = np.load(folder / CENTRE_FILES[kind], mmap_mode="r")
-    return np.array(stored[start:stop] if rows is None else stored[rows[start:stop]])
+def read_model(folder: Path, network: Network) -> Model[Network]:
+    """The published model of a checkpoint of this run. Raises Damaged."""
+    verify(folder, centres=False)
+    return saving.load_like(folder / MODEL, network)
 
 
 class Store:
@@ -156,11 +152,17 @@ class Store:
         found = [path for path in self.folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
         return sorted(found, key=lambda path: int(path.name[5:]))
 
-    def latest_state(self) -> dict[str, Any] | None:
-        """That of the newest checkpoint whose manifest is whole. Its other files are not checked."""
+    def manifest_states(self) -> Iterator[dict[str, Any]]:
+        """As they are stored, oldest first."""
+        for path in self.steps():
+            with suppress(Damaged):
+                yield read_manifest(path)["state"]
+
+    def latest(self) -> Saved | None:
+        """Without arrays, from the newest checkpoint whose manifest is whole. Its other files are not checked."""
         for path in reversed(self.steps()):
             with suppress(Damaged):
-                return read_manifest(path)["state"]
+                return read_saved(path, arrays=False)
         return None
 
     def path(self, step: int) -> Path:
@@ -192,15 +194,20 @@ class Store:
         building.mkdir(parents=True)
         return building
 
-    def complete(self, building: Path, snapshot: Snapshot, classes: np.ndarray) -> None:
-        save_model(building / "model_average", snapshot.model)
-        write_params(building / "momentum.params", snapshot.velocity)
-        np.save(building / "statistics.npy", snapshot.statistics)
-        np.save(building / "classes.npy", classes)
+    def complete(self, building: Path, snapshot: Snapshot, classes: Classes, with_onnx: bool) -> None:
+        saving.save(building / MODEL, snapshot.model, with_onnx)
+        np.save(building / "classes.npy", classes.labels)
+        if len(classes.names):
+            np.save(building / "names.npy", classes.names)
+        parts = {}
+        for part, state in snapshot.saved.parts.items():
+            parts[part] = {"version": state.version, "data": state.data, "arrays": list(state.arrays)}
+            for name, arrays in state.arrays.items():
+                write_params(_array_file(building, part, name), arrays)
         sums = {path.name: _checksum(path, self._advance) for path in sorted(building.iterdir())}
-        manifest: dict[str, Any] = {"format_version": FORMAT_VERSION, "files": sums, "state": snapshot.state}
+        manifest = {"format_version": FORMAT_VERSION, "files": sums, "state": {**snapshot.saved.record, "parts": parts}}
         (building / MANIFEST).write_text(json.dumps(manifest | {"checksum": _content_checksum(manifest)}, indent=1))
-        files.commit(building, self.path(snapshot.state["step"]))
+        files.commit(building, self.path(snapshot.saved.record["step"]))
 
     def prune(self, keep_last: int, ranked_steps: set[int]) -> None:
         for path in set(self.steps()[:-keep_last]) - set(map(self.path, ranked_steps)):

@@ -6,10 +6,10 @@ in training mode, since BatchNorm's running statistics lag too far behind to sho
 
 import logging
 import math
-from typing import Any
 
 import numpy as np
 
+from facemill.engines.base import Staged
 from facemill.engines.world import World
 from facemill.evaluation.embedding import unit
 from facemill.training.trainer import Trainer
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 MOST_OF_ONE_PERSON = 0.75  # of a batch, for its embeddings to be expected to differ
 
 
-def _moments(trainer: Trainer, images: Any) -> list[float] | None:
+def _moments(trainer: Trainer, images: Staged) -> list[float] | None:
     """The mean of the unit embeddings and then of their squared lengths. None if the pass fails."""
     try:
         raw = trainer.arrays.numpy(trainer.backbone.try_forward(images))
@@ -30,7 +30,7 @@ def _moments(trainer: Trainer, images: Any) -> list[float] | None:
 
 
 @np.errstate(all="ignore")
-def trial_spread(trainer: Trainer, images: Any, labels: np.ndarray, world: World) -> float | None:
+def trial_spread(trainer: Trainer, images: Staged, labels: np.ndarray, world: World) -> float | None:
     """The spread of a batch's embeddings: NaN if they or the centres are not finite, and None if there is no telling.
 
     All ranks must call this together, each with its own `images` of the global batch that has `labels`.

@@ -1,44 +1,93 @@
-"""Filling in what the checkpoints of release 0.1.0 lack, so that the rest of the program knows one kind of state."""
+"""The one migration: a checkpoint of format 1, as the rest of the program knows format 2."""
 
 from collections import defaultdict
-from contextlib import suppress
+from collections.abc import Iterable
 from dataclasses import asdict
-from typing import Any
+from pathlib import Path
 
-from facemill.training import store
+import numpy as np
+
+from facemill.engines.buckets import Layout
+from facemill.networks.params import read_params
+from facemill.networks.symbol import read_symbol
+from facemill.training.averages import BUFFERS
 from facemill.training.scoreboard import Entry, Ranking, ranked
+from facemill.training.state import Json, Record, Saved, State
+
+# What every run of format 1 did, in the words of the settings that came later.
+LATER_SETTINGS = {
+    "optimizer": "sgd",
+    "decay_norms": True,
+    "ema": 0.0,
+    "freeze": [],
+    "drop_path": 0.0,
+    "sub_centres": 1,
+    "interclass_filter": 0.0,
+    "balance": 0.0,
+    "augment": None,
+}
+LATER_IDENTITY = {"--optimizer": "sgd", "--sub-centres": 1, "--drop-path": 0.0}
 
 
-def _best_first(scores: dict[int, float]) -> list[Entry]:
-    return ranked([Entry(step, score, {}) for step, score in scores.items()])
+def upgraded_config(config: dict[str, Json]) -> dict[str, Json]:
+    """It leaves one of format 2 as it is."""
+    later = {"given": LATER_SETTINGS, "identity": LATER_IDENTITY}
+    return config | {key: values | config[key] for key, values in later.items() if config.get(key)}
 
 
-def _rankings(state: dict[str, Any], checkpoints: store.Store) -> list[Ranking]:
-    """That release kept each score in its own checkpoint, under the sets' names. The best may have outlived its own."""
+def _rankings(state: Json, all_states: Iterable[Json]) -> list[Ranking]:
+    """Release 0.1.0 kept each score in its own checkpoint, by the sets' names. The best may have outlived its own."""
     scores: dict[tuple[str, ...], dict[int, float]] = defaultdict(dict)
-    for path in checkpoints.steps():
-        with suppress(store.Damaged):
-            earlier = store.read_manifest(path)["state"]
-            if earlier["score"] is not None and earlier["step"] <= state["step"]:
-                names = tuple(earlier["scored_by"])
-                scores[names] = scores.pop(names, {}) | {earlier["step"]: earlier["score"]}  # the latest comes last
+    for earlier in all_states:
+        if "scored_by" in earlier and earlier["score"] is not None and earlier["step"] <= state["step"]:
+            names = tuple(earlier["scored_by"])
+            scores[names] = scores.pop(names, {}) | {earlier["step"]: earlier["score"]}  # the latest comes last
     if state["best"]:
         score, step = state["best"]
         scores[tuple(state["scored_by"])][step] = score
-    return [Ranking(list(names), [], _best_first(found)) for names, found in scores.items()]
+    entries = {names: [Entry(step, score, {}) for step, score in found.items()] for names, found in scores.items()}
+    return [Ranking(list(names), [], ranked(found)) for names, found in entries.items()]
 
 
-def upgraded(state: dict[str, Any], checkpoints: store.Store) -> dict[str, Any]:
-    """The state of one of `checkpoints`, with the keys that came after release 0.1.0."""
-    if "scoreboard" in state:
-        return state
+def _with_scoreboard(state: Json, all_states: Iterable[Json]) -> Json:
     highest = state["callbacks"].get("Verification")  # the built-in callback's, unless a user's had the same name
     logged = state["metrics"]["latest"]
     built_in = isinstance(highest, dict) and all(f"{name}/accuracy_flip" in logged for name in highest)
+    board = {"rankings": list(map(asdict, _rankings(state, all_states))), "highest": {}, "before": {}}
     return state | {
-        "scoreboard": {"rankings": list(map(asdict, _rankings(state, checkpoints))), "highest": {}, "before": {}},
-        "highest_by_name": highest if built_in else {},
+        "scoreboard": board | {"highest_by_name": highest if built_in else {}},
         "callbacks": state["callbacks"] | {"Verification": None if built_in else highest},
-        "pretrained_checksum": None,
-        "spot_checks": None,
     }
+
+
+def _buffers(folder: Path) -> dict[str, np.ndarray]:
+    """statistics.npy has a row for each rank, in the order of the graph."""
+    graph, _ = read_symbol(folder / "model_average-symbol.json")
+    ranks = [Layout(graph, graph.statistics).views(row) for row in np.load(folder / "statistics.npy")]
+    return {name: np.stack([rank[name] for rank in ranks]) for name in graph.statistics}
+
+
+def from_format_1(folder: Path, state: Json, all_states: Iterable[Json], arrays: bool) -> Saved:
+    """`all_states` are those of the run's checkpoints, oldest first."""
+    if "scoreboard" not in state:
+        state = _with_scoreboard(state, all_states)
+    record = Record(
+        step=state["step"],
+        seen=state["seen"],
+        score=state["score"],
+        recipe=state["recipe"],
+        identity=LATER_IDENTITY | state["identity"],
+        spot_checks=state.get("spot_checks"),
+        pretrained_checksum=state.get("pretrained_checksum"),
+        defaults=state.get("defaults", 1),
+        config=upgraded_config(state.get("config", {})),  # if empty, only config.json has it
+    )
+    slots = {"momentum": read_params(folder / "momentum.params")} if arrays else {}
+    parts = {
+        "backbone": State(arrays={BUFFERS: _buffers(folder)} if arrays else {}),
+        "optimizer": State({"count": state["step"]}, slots),
+        "margin": State(state["trainer"]["margin"]),
+        "loss_scale": State(state["trainer"]["loss_scaler"]),
+        **{name: State(state[name]) for name in ("metrics", "scoreboard", "bad_images", "callbacks")},
+    }
+    return Saved(record, parts)

@@ -17,10 +17,12 @@ SET_UP_ALLOWANCE = 10  # times the stall timeout: indexing, reading a checkpoint
 class Watchdog:
     """Ends this process when no collective completes for too long. The launcher then ends the other ranks."""
 
-    def __init__(self, timeout: float) -> None:
+    def __init__(self, timeout: float, armed: bool = True) -> None:
+        """It is not `armed` in someone else's program of one process, which may sit in a debugger."""
         self.world, self.timeout, self.limit = World(Launch.detect().rank), timeout, max(timeout, LEAST_START)
         self._closed = threading.Event()
-        threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
+        if armed:
+            threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
 
     def setting_up(self, world: World) -> None:
         self.world, self.limit = world, max(self.timeout * SET_UP_ALLOWANCE, LEAST_START)

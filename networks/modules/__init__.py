@@ -1,0 +1,1 @@
+"""Networks that are PyTorch modules. Outside `engines/`, only this folder imports PyTorch."""
