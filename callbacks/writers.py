@@ -32,10 +32,20 @@ class LogLines(Callback):
             log.info(
                 "Iter:%d Rank:%.2f it/sec Total:%.2f it/sec [%d][loss]:%.2f acc:%.3f lr:%.3g grad:%.3g eta:%s "
                 "mem:%.1fGB queue:%d wait:%.0f%% no-margin:%.2f",
-                run.step, row["speed_per_rank"], row["speed"], run.epoch, row["loss"], row["accuracy"], row["lr"],
-                row["gradient_norm"], timedelta(seconds=round(row["eta_seconds"])), row["peak_memory_gb"],
-                row["loader_queue"], 100 * row["data_wait_share"], row["loss_without_margin"],
-            )  # fmt: skip
+                run.step,
+                row["speed_per_rank"],
+                row["speed"],
+                run.epoch,
+                row["loss"],
+                row["accuracy"],
+                row["lr"],
+                row["gradient_norm"],
+                timedelta(seconds=round(row["eta_seconds"])),
+                row["peak_memory_gb"],
+                row["loader_queue"],
+                100 * row["data_wait_share"],
+                row["loss_without_margin"],
+            )
             self.bar.set_postfix(loss=f"{row['loss']:.2f}", refresh=False)
 
     def finish(self, run: Run) -> None:

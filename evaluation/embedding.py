@@ -34,13 +34,15 @@ def embed_batches(
     what: str = "embedding",
 ) -> Iterator[tuple[list[int], np.ndarray]]:
     """Yields indexes and their raw embeddings, as views x images x size. Those that load as None are passed over."""
-    views = 1 + mirror
+    views = 2 if mirror else 1
     step = max(1, batch_size // views)
 
     def prepare(start: int) -> tuple[list[int], list[np.ndarray]]:
         loaded = {index: image for index in indexes[start : start + step] if (image := load(index)) is not None}
         images = list(loaded.values())
-        return list(loaded), images + [cv2.flip(image, 1) for image in images] * mirror
+        if mirror:
+            images += [cv2.flip(image, 1) for image in images]
+        return list(loaded), images
 
     with progress(what=what, total=len(indexes)) as bar:
         for kept, images in ordered_map(prepare, range(0, len(indexes), step)):

@@ -39,9 +39,17 @@ class Builder:
     def conv(self, x: str, name: str, width: int, kernel: int, stride: int = 1, groups: int = 1) -> str:
         pad = 1 if kernel == 3 else 0
         return self.node(
-            "Convolution", name, x, params=["weight"], num_filter=width, kernel=(kernel, kernel),
-            stride=(stride, stride), pad=(pad, pad), num_group=groups, no_bias=True,
-        )  # fmt: skip
+            "Convolution",
+            name,
+            x,
+            params=["weight"],
+            num_filter=width,
+            kernel=(kernel, kernel),
+            stride=(stride, stride),
+            pad=(pad, pad),
+            num_group=groups,
+            no_bias=True,
+        )
 
     def norm(self, x: str, name: str) -> str:
         return self.node("BatchNorm", name, x, params=BATCH_NORM_PARAMS, eps=self.eps, fix_gamma=False)

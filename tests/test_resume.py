@@ -198,3 +198,14 @@ def test_each_rank_of_a_format_1_run_goes_on_with_its_own_statistics(faces, tmp_
 def test_soak(tmp_path, engine):
     struck, _ = soak(tmp_path, engine, count=len(KINDS), seed=0)
     assert struck["kill_inside_a_save"] and struck["move_the_data"]
+
+
+def test_centres_follow_their_people_into_a_new_pack(tmp_path):
+    people = write_people(tmp_path / "people", [f"person{number:02d}" for number in range(20)])
+    cli("pack", people, output=tmp_path / "packed")
+    train(tmp_path / "packed", tmp_path / "run", "mxnet", max_update=1)
+    shutil.rmtree(people / "person03")
+    cli("pack", people, output=tmp_path / "packed", overwrite=True)
+    output = train(tmp_path / "packed", tmp_path / "run", "mxnet", max_update=2, callbacks="plugins:RecordRanks")
+    expected = np.delete(arrays(tmp_path / "run", 1)["centres"], 3, axis=0)
+    assert "1 people fewer" in output and (np.load(tmp_path / "run/start-1-0.npy")[0] == expected).all()

@@ -198,3 +198,43 @@ def test_torchrun_and_srun_train_as_mpirun_does(faces, tmp_path):
     for name in ("torchrun", "srun"):
         assert steps(tmp_path / name) == [3]
         assert_same(arrays(tmp_path / name), arrays(tmp_path / "mpirun"))
+
+
+def test_the_launcher_lines_of_the_docs_work_outside_the_checkout(faces, tmp_path):
+    rows = re.findall(r"\| `(facemill launch \w+ .*) \.\.\.` \|", (ROOT / "docs/training.md").read_text())
+    lines = [row.replace("-np 16 -H a:8,b:8", "-np 2 --oversubscribe").replace(" 8 ", " 2 ") for row in rows]
+    for line in lines:
+        launcher = line.split()[2]
+        run([*line.split(), *train_flags(faces, launcher, "torch", **FROZEN)], cwd=tmp_path)
+        assert json.loads((tmp_path / launcher / "config.json").read_text())["ranks"] == 2
+    assert len(lines) == 3
+
+
+class Shrinking:
+    """An Objective: half the mean squared length of the embeddings."""
+
+    figures = ("loss", "half_square")
+
+    def begin(self, step):
+        self.images = step.labels.size
+
+    def differentiate(self, embeddings, index):
+        value = (embeddings * embeddings).sum().reshape(1) / (2 * self.images)
+        return embeddings / self.images, dict.fromkeys(self.figures, value)
+
+    def update(self, update):
+        pass
+
+
+def test_a_step_adds_its_objectives_up(faces, tmp_path, engine):
+    class Add(facemill.Callback):
+        def start(self, run):
+            run.trainer.other_objectives.append(Shrinking())
+
+    options = {"network": "tiny", "engine": engine, "precision": "fp32", "batch_size": 6, "log_every": 1} | FROZEN
+    for name, callbacks in (("plain", []), ("both", [Add])):
+        facemill.train(faces, models_root=tmp_path / name, callbacks=callbacks, **options)
+    plain, both = metrics(tmp_path / "plain"), metrics(tmp_path / "both")
+    assert both[0]["loss"] == pytest.approx(plain[0]["loss"] + both[0]["half_square"], rel=1e-5)
+    lengths = [np.linalg.norm(facemill.load(tmp_path / name).embedder(pictures())) for name in ("plain", "both")]
+    assert lengths[1] < 0.9 * lengths[0]

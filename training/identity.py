@@ -141,6 +141,9 @@ def match_dataset(
         if rows is None or removed < 0 or not plausible:
             raise _refusal(folder, differences)
     spots = [Spot(*each) for each in spot_checks or []]
+    if rows is not None:  # a new pack may have given the people other numbers
+        labels = dict(zip(map(str, stored_classes.labels[rows]), map(str, dataset.classes), strict=True))
+        spots = [spot._replace(person=labels.get(spot.person, spot.person)) for spot in spots]
     missing = missing_spots(dataset, spots, removed)
     if len(missing) > CHANGED_SHARE * len(spots):
         people = some(dict.fromkeys(spot.person for spot in missing), 3)

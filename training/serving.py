@@ -4,6 +4,8 @@ import logging
 import tempfile
 from pathlib import Path
 
+import numpy as np
+
 from facemill.errors import FacemillError
 from facemill.networks.base import Model
 from facemill.training.run import Run
@@ -12,10 +14,16 @@ log = logging.getLogger(__name__)
 
 
 def can_publish_onnx(run: Run) -> bool:
-    """On rank 0, before the first step: export the model as it is, and compare."""
+    """On rank 0, before the first step: export the model, and compare.
+
+    Its weights are changed a little for that, so a file with any of the first ones left in it would not pass.
+    """
     from facemill.evaluation.exporting import write_onnx
 
-    model = Model(run.network, run.trainer.published_weights())
+    weights, random = run.trainer.published_weights(), np.random.default_rng(0)
+    for name in weights.keys() - set(run.network.counters):
+        weights[name] = np.asarray(weights[name] * random.uniform(0.9, 1.1, weights[name].shape), np.float32)
+    model = Model(run.network, weights)
     try:
         with tempfile.TemporaryDirectory() as folder:
             write_onnx(model, run.engine.embedder(model), Path(folder) / "model.onnx", str(run.settings.network))
