@@ -192,11 +192,14 @@ def resolve(flags: dict[str, Any], config: Path | None = None) -> Settings:
     if dataset == "demo":
         values = _later_wins(DEMO | ({"network": None} if values.get("pretrained") else {}), values)
     _check(values)
-    settings = complete({name: value for name, value in values.items() if value is not None})
+    return complete({name: value for name, value in values.items() if value is not None})
+
+
+def check_optimizer(settings: Settings) -> None:
+    """Once the network is known, which may choose the optimiser."""
     for name, other in (("momentum", "adamw"), ("betas", "sgd")):
         if name in settings.typed and settings.optimizer == other:
             raise FacemillError(f"{flag(name)} has no effect on the optimiser {other}")
-    return settings
 
 
 def _published_batch(preset: Preset, ranks: int) -> dict[str, int]:

@@ -1,6 +1,7 @@
 """A user's augmentation, held to the same image for the same place in the run."""
 
 import inspect
+import logging
 from collections.abc import Callable
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from facemill import randomness
 from facemill.errors import FacemillError
 
+log = logging.getLogger(__name__)
 TRIALS = 24
 
 
@@ -53,4 +55,11 @@ class OwnAugmentation:
             raise FacemillError(
                 f"the augmentation {self.name} gives other images for the same seed, so the run could not be repeated "
                 f"or resumed exactly. It must keep no state, and draw only from {source}."
+            )
+        if (np.stack(first) == image).all():
+            log.warning(
+                "The augmentation %s changed none of %d trial images. If it is torchvision's, give it "
+                "Image.fromarray(image): it passes over a NumPy array.",
+                self.name,
+                TRIALS,
             )

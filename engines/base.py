@@ -52,10 +52,10 @@ class Backbone(ABC, Generic[Native]):
         self.network, self.store = network, store
         self.buckets: list[Bucket[Native]] = []
         for names in runs_of_parameters(network, ranks):
-            layout, decayed = grouped(network, names, channels_last)
+            layout = grouped(network, names, channels_last)
             summed: Any = store.zeros(layout.size + (len(names) if tallied else 0))
             weight = store.array(layout.flatten(model.weights))
-            self.buckets.append(Bucket(layout, decayed, weight, gradient=summed[: layout.size], summed=summed))
+            self.buckets.append(Bucket(layout, weight, gradient=summed[: layout.size], summed=summed))
         self.statistics_layout = Layout(network, network.statistics)
         self.statistics = store.array(self.flat_statistics(model.weights))  # as of the latest step that counted
         moving = {*network.trained, *network.statistics, *network.counters}

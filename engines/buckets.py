@@ -57,18 +57,16 @@ class Bucket(Generic[Native]):
     """Some trained parameters, with their values and their gradient each in one flat vector."""
 
     layout: Layout
-    decayed: int  # the numbers at its start that are outside the network's `undecayed` group
     weight: Native
     gradient: Native
     summed: Native  # what is summed over the ranks: the gradient, and perhaps more after it
 
 
-def grouped(network: Network, names: Iterable[str], channels_last: bool) -> tuple[Layout, int]:
-    """A bucket's layout, and how many of its numbers are decayed. Filters come first, so they can be cast at once."""
+def grouped(network: Network, names: Iterable[str], channels_last: bool) -> Layout:
+    """A bucket's layout, with each parameter group in one stretch. Filters come first, to be cast at once."""
     undecayed, shapes = network.undecayed, network.weight_shapes
     ordered = sorted(names, key=lambda name: (name in undecayed, len(shapes[name]) != 4))
-    decayed = sum(math.prod(shapes[name]) for name in ordered if name not in undecayed)
-    return Layout(network, ordered, channels_last), decayed
+    return Layout(network, ordered, channels_last)
 
 
 def runs(pieces: Iterable[Piece], weights_in: Callable[[Piece], int]) -> list[list[Piece]]:

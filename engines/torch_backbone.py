@@ -53,11 +53,13 @@ class TorchBackbone(Backbone[Tensor]):
         return self._embed(images, seed)
 
     def try_forward(self, images: Tensor) -> Tensor:
-        try:
-            return self._embed(images, 0)
-        finally:
-            self.passes.forget()
-            self.passes.settle(skip=self._always)
+        changeable = [bucket.weight for bucket in self.buckets] if isinstance(self.passes, ModulePasses) else []
+        with self.store.undone_if(self._always, changeable):
+            try:
+                return self._embed(images, 0)
+            finally:
+                self.passes.forget()
+                self.passes.settle(skip=self._always)
 
     def backward(self, gradient: Tensor, first: bool, last: bool) -> None:
         with randomness.LOCK if self.passes.random else nullcontext():  # a recomputed block draws again

@@ -77,6 +77,7 @@ class ModulePasses:
             if f"{name}.running_mean" in network.frozen:
                 part.training = False
         self.parameters = dict(self.module.named_parameters())
+        self._views: list[tuple[nn.Parameter, Tensor]] = []
         for index, bucket in enumerate(self.buckets):
             for name, view in bucket.layout.views(bucket.weight).items():
                 self._adopt(self.parameters[name], view, index)
@@ -95,8 +96,16 @@ class ModulePasses:
     def _adopt(self, parameter: nn.Parameter, view: Tensor, bucket: int) -> None:
         parameter.data = view
         parameter.requires_grad_()
+        self._views.append((parameter, view))
         if len(self.buckets) > 1 and self.network.survey.overlaps:
             parameter.register_post_accumulate_grad_hook(partial(self._arrived, bucket))
+
+    def _take_back_parameters(self) -> None:
+        """A module may give a parameter other memory, as with `weight.data = weight.data.clamp(-1, 1)`."""
+        for parameter, view in self._views:
+            if parameter.data_ptr() != view.data_ptr():
+                view.copy_(parameter.data)
+                parameter.data = view
 
     def forward(self, images: Tensor) -> Tensor:
         with autocast(images.device, self.precision):
@@ -147,8 +156,10 @@ class ModulePasses:
             output.backward(gradient.to(output.dtype))
         while self._awaited:
             self._deliver_next()
+        self._take_back_parameters()
 
     def forget(self) -> None:
+        self._take_back_parameters()
         self._output = None
         self.module.zero_grad()
 

@@ -66,4 +66,7 @@ class Model(Generic[Kind]):
     weights: Weights
 
     def not_finite(self) -> list[str]:
-        return [name for name, values in self.weights.items() if not np.isfinite(values).all()]
+        """A buffer may be a mask, with minus infinity in it."""
+        masks = set(self.network.statistics)
+        sound = {name: each < np.inf if name in masks else np.isfinite(each) for name, each in self.weights.items()}
+        return [name for name, truths in sound.items() if not truths.all()]

@@ -94,8 +94,7 @@ class PlainMomentum(Optimizer):
     slots = ("velocity",)
 
     def rule(self, math, weight, gradient, slots, update):
-        slots["velocity"] *= 0.9
-        slots["velocity"] += gradient + update.decay * weight
+        slots["velocity"] = 0.9 * slots["velocity"] + (gradient + update.decay * weight)
         weight -= update.rate * slots["velocity"]
 
 

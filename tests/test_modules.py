@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 import shutil
 import sys
 
@@ -27,9 +28,17 @@ from facemill.networks.modules.vit import VisionTransformer
 QUICK = {"batch_size": 4, "max_update": 1, "val_targets": "none", "precision": "fp32", "embedding_size": 16}
 
 
-def test_a_vit_trains_resumes_verifies_exports_and_is_fine_tuned(faces, tmp_path):
+def test_a_vit_trains_resumes_verifies_exports_and_is_fine_tuned(faces, tmp_path, monkeypatch):
     folder = check_lifecycle(faces, tmp_path, "vit_t", image_size="27,36", resize=True)
-    output = train(faces, tmp_path / "tuned", None, pretrained=folder, max_update=1, resize=True)
+    monkeypatch.chdir(tmp_path)
+    options = {
+        "pretrained": shutil.copy(folder / "model_best.safetensors", tmp_path),
+        "resize": True,
+        "betas": "0.9,0.99",
+    }
+    output = train(faces, None, None, max_update=1, **options)
+    os.remove(options["pretrained"])
+    assert "pretrained-cosface from step 1" in train(faces, None, None, max_update=2, **options)
     assert "Optimiser: adamw" in output and "rate 0.0001 " in output and "before fine-tuning" in output
     assert "network: vit_t" in cli("inspect", folder / "model_best")
     with pytest.raises(FacemillError, match=r"no tiny.*It is a vit_t"):
@@ -248,3 +257,66 @@ def test_a_module_that_starts_with_one_embedding_for_all_is_saved_and_told_so(fa
 
     result = facemill.train(faces, network=build, models_root=tmp_path, **QUICK | {"max_update": 25})
     assert result.finished and checkpoints(tmp_path) and "as it did from the start" in capsys.readouterr().out
+
+
+class Unusual(nn.Module):
+    """It clamps a weight by assignment, updates a frozen parameter, masks with -inf and caches for inference."""
+
+    def __init__(self, size):
+        super().__init__()
+        self.conv, self.linear, self.cached = nn.Conv2d(3, 4, 28, 28), nn.Linear(64, size), None
+        self.centre = nn.Parameter(torch.zeros(64), requires_grad=False)
+        self.register_buffer("pixel_mean", torch.tensor(0.1))
+        self.register_buffer("mask", torch.tensor([-torch.inf, 0] * 32))
+        self.eval()(torch.zeros(1, 3, 112, 112))
+
+    def train(self, mode=True):
+        self.cached = None if mode else self.cached
+        return super().train(mode)
+
+    def forward(self, images):
+        x = self.conv(images - self.pixel_mean)
+        x = x.flatten(1) if self.training else x.view(x.shape[0], -1)
+        if self.training:
+            self.linear.weight.data = self.linear.weight.data.clamp(-0.05, 0.05)
+            self.centre.data.lerp_(x.detach().mean(0), 0.5)
+        elif self.cached is None:
+            self.cached = self.linear.bias.detach().exp()
+        bias = self.linear.bias.exp() if self.training else self.cached
+        return ((x - self.centre) * self.mask.exp()) @ self.linear.weight.T + bias
+
+
+def test_what_is_published_is_what_an_unusual_module_has_become(faces, tmp_path):
+    class Live(facemill.Callback):
+        def finish(self, run):
+            self.module = run.trainer.backbone.passes.module
+
+    options = QUICK | {"network": Unusual, "max_update": 4, "backbone_lr": 0.05}
+    result = facemill.train(faces, models_root=tmp_path / "run", callbacks=[live := Live()], **options)
+    assert live.module.centre.any() and (live.module.linear.weight.abs() > 0.05).any()  # moved by the last update
+    images = torch.tensor(pictures()).permute(0, 3, 1, 2).contiguous() / 127.5 - 1
+    expected = {"x": live.module.eval()(images).detach().numpy()}
+    with torch.inference_mode():
+        for model in (result.model, facemill.load(result.folder), facemill.load(result.folder, network=Unusual)):
+            assert_same({"x": model.embedder(pictures())}, expected, 1e-4)
+    tuned = facemill.train(faces, models_root=tmp_path / "tuned", pretrained=result.folder, ema=0.5, **options)
+    assert np.isfinite(tuned.model.embedder(pictures())).all()
+
+
+def test_a_module_that_would_crash_the_exporter_is_not_given_to_it(faces, tmp_path, capsys):
+    class Clamping(own_code.Smooth):
+        def forward(self, images):
+            self.out.weight.data = self.out.weight.data.clamp(-1, 1)
+            return super().forward(images)
+
+    facemill.train(faces, network=Clamping, models_root=tmp_path, **QUICK)
+    assert "assigns to out.weight.data" in capsys.readouterr().out
+
+
+def test_another_module_of_the_same_class_and_shapes_is_not_the_finished_run(faces, tmp_path):
+    def made(activation):
+        return nn.Sequential(nn.AvgPool2d(28), nn.Flatten(), activation, nn.Linear(48, 16))
+
+    facemill.train(faces, network=made(nn.ReLU()), models_root=tmp_path, **QUICK)
+    with pytest.raises(FacemillError, match="the object of --network was"):
+        facemill.train(faces, network=made(nn.Tanh()), models_root=tmp_path, **QUICK)

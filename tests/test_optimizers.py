@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 import torch
-from support import arrays, assert_same, cli, metrics, train
+from support import arrays, assert_same, checkpoints, cli, metrics, saved_part, train
 from test_head import make_arrays
 
 import facemill
@@ -97,8 +97,8 @@ class Forgetful(facemill.Optimizer):
     slots = ("momentum",)
 
     def rule(self, math, weight, gradient, slots, update):
-        slots["momentum"] = 0.9 * slots["momentum"] + gradient
-        weight -= update.rate * slots["momentum"]
+        momentum = 0.9 * slots["momentum"] + gradient
+        weight -= update.rate * momentum
 
 
 @pytest.mark.parametrize(
@@ -153,3 +153,12 @@ def test_the_moving_average_is_what_is_verified_and_published(faces, tmp_path, e
     for name in ("plain", "ema"):  # without --ema, the run goes on from the weights that it trained
         train(faces, tmp_path / name, engine, **options | {"max_update": 9})
     assert_same(arrays(tmp_path / "ema"), arrays(tmp_path / "plain"))
+
+
+def test_a_thawed_weight_takes_adamws_first_step(faces, tmp_path, engine):
+    options = EVERY_STEP | {"optimizer": "adamw", "weight_decay": 0}
+    train(faces, tmp_path, engine, freeze="conv1_*", max_update=5, **options)
+    train(faces, tmp_path, engine, max_update=6, **options)
+    change = arrays(tmp_path, 6)["arg:conv1_weight"] - arrays(tmp_path, 5)["arg:conv1_weight"]
+    assert np.median(np.abs(change)) == pytest.approx(1e-3, rel=1e-2)
+    assert saved_part(checkpoints(tmp_path)[-1], "optimizer") == {"count": 6, "since": {"conv1_weight": 5}}

@@ -15,6 +15,7 @@ from support import ROOT, arrays, assert_same, flags, losses, metrics, mpirun, p
 
 import facemill
 from facemill import FacemillError
+from facemill.imports import import_object
 
 QUICK = {"network": "tiny", "batch_size": 6, "max_update": 2, "log_every": 1, "precision": "fp32"}
 GUEST = """
@@ -189,3 +190,31 @@ def test_each_example_learns_by_the_line_at_its_top(faces, tmp_path, name, monke
 def test_the_python_example(faces, tmp_path):
     output = run([sys.executable, ROOT / "examples/from_python.py", faces, 1], cwd=tmp_path)
     assert re.search(r"(mild|strong) \{'holdout': 0\.\d+\} torch.Size\(\[2, 64\]\)", output)
+
+
+def test_a_finished_run_does_not_pass_for_one_with_edited_code(faces, tmp_path):
+    def once(margin, brightest):
+        code = f"def margin(cosines): return cosines - {margin}\ndef clip(image): return image.clip(0, {brightest})"
+        (tmp_path / "edited.py").write_text(code)
+        given = flags(dataset=faces, loss="edited:margin", augment="edited:clip", **QUICK)
+        return [sys.executable, "-B", ROOT / "train.py", *given]
+
+    run(once(0.2, 200), cwd=tmp_path)
+    assert "finished at step 2. Raise" in run(once(0.2, 200), cwd=tmp_path)
+    output = run(once(0.4, 100), succeed=False, cwd=tmp_path)
+    assert "degrees was 0.6661, 0.3002, -0.2000 and is now 0.4661" in output and "code of --augment was" in output
+
+
+def test_two_files_of_one_name_are_two_modules(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    for folder in "ab":
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "json.py").write_text(f"value = {folder!r}")
+    specs = ("a/json.py:value", "b\\json.py:value", f"{tmp_path}/a/json.py:value")
+    assert [import_object(spec, "network", [str(tmp_path)]) for spec in specs] == ["a", "b", "a"]
+    assert sys.modules["json"] is json
+
+
+def test_an_augmentation_that_does_nothing_is_named(faces, tmp_path, capsys):
+    facemill.train(faces, models_root=tmp_path, augment=lambda image: image, **QUICK)
+    assert "changed none of 24 trial images" in capsys.readouterr().out

@@ -62,14 +62,18 @@ def _terms(settings: Settings, engine: Engine) -> dict[str, Any]:
 
 def refuse_disagreement(settings: Settings, engine: Engine) -> None:
     """Raise on every rank unless all have the same settings and versions."""
-    if engine.world.size == 1:
-        return
-    (_, first), *others = engine.world.gather_data([platform.node(), _terms(settings, engine)])
+    if engine.world.size > 1:
+        refuse_differences(_terms(settings, engine), engine.world)
+
+
+def refuse_differences(terms: dict[str, Any], world: World) -> None:
+    """Raise on every rank unless all have the same `terms`."""
+    (_, first), *others = world.gather_data([platform.node(), terms])
     differences = [
-        f"{name} is {terms.get(name)} on rank {rank} ({host}) and {value} on rank 0"
-        for rank, (host, terms) in enumerate(others, 1)
+        f"{name} is {theirs.get(name)} on rank {rank} ({host}) and {value} on rank 0"
+        for rank, (host, theirs) in enumerate(others, 1)
         for name, value in first.items()
-        if terms.get(name) != value
+        if theirs.get(name) != value
     ]
     if differences:
         raise FacemillError(

@@ -80,6 +80,9 @@ class MovingAverage:
             change = current - average
             change *= share
             average += change
+        # A buffer such as a mask may hold infinities, which have no average.
+        math, statistics = self.backbone.store.math, self.vectors[-1]
+        self.vectors[-1] = math.where(math.abs(statistics) < np.inf, statistics, self.backbone.statistics)
 
     def weights(self) -> Weights:
         return self.backbone.named(self.vectors[:-1], self.vectors[-1])

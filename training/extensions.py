@@ -5,31 +5,53 @@ Only what the user names in this command is imported. Nothing in a checkpoint or
 
 import functools
 import inspect
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import re
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from facemill.datasets.own_augmentation import OwnAugmentation
 from facemill.default import Settings
-from facemill.engines.arrays import Arrays, Update
+from facemill.engines.arrays import Arrays, Math, Update
 from facemill.engines.base import Engine
 from facemill.errors import FacemillError
 from facemill.imports import import_object
 from facemill.networks.saving import Building
 from facemill.settings import is_own
 from facemill.training.optimizers import BUILT_IN, Optimizer
-from facemill.training.own_margin import tabulate
+from facemill.training.own_margin import CELLS, tabulate
 
 EXTENSIBLE = ("network", "loss", "optimizer", "augment")  # the settings that may name the user's code
 
 
-def name_of(given: object) -> str:
-    """An object as module:name, for the settings and the log."""
+def _definition(given: object) -> Callable[..., object]:
+    """The function or class behind an object."""
     while isinstance(given, functools.partial):
         given = given.func
-    named = given if inspect.isclass(given) or inspect.isroutine(given) else type(given)
-    return f"{named.__module__}:{named.__qualname__}"
+    return given if inspect.isclass(given) or inspect.isroutine(given) else type(given)
+
+
+def name_of(given: object) -> str:
+    """An object as module:name, for the settings and the log."""
+    return f"{_definition(given).__module__}:{_definition(given).__qualname__}"
+
+
+def _checksum(text: str) -> str:
+    return f"{zlib.crc32(re.sub(r'0x[0-9a-f]+|cuda:[0-9]+', '', text).encode()):08x}"
+
+
+def _marks(own: Mapping[str, object]) -> dict[str, str]:
+    """Of a function's or class's own text where Python has it, and of an object's repr. What they call is left out."""
+    found = {}
+    for kind in sorted(own.keys() - {"loss"}):  # a margin is known by its values
+        with suppress(OSError, TypeError):
+            found[f"the code of --{kind}"] = _checksum(inspect.getsource(_definition(own[kind])))
+        if own[kind] is not _definition(own[kind]):
+            found[f"the object of --{kind}"] = _checksum(repr(own[kind]))
+    return found
 
 
 @dataclass(frozen=True)
@@ -41,6 +63,7 @@ class Extensions:
     margin: np.ndarray | None = None  # its table
     augmentation: OwnAugmentation | None = None
     callbacks: Sequence[object] = ()
+    marks: dict[str, str] = field(default_factory=dict)  # they change when the user's code does
 
     def building(self, engine: Engine) -> Building:
         return Building(self.network, "cpu" if engine.gpu is None else f"cuda:{engine.gpu}")
@@ -71,7 +94,10 @@ def check_rule(optimizer: Optimizer, arrays: Arrays) -> None:
         after = {"the weights": arrays.numpy(weight) - before}
         after |= {f"its slot {slot}": arrays.numpy(values) for slot, values in slots.items()}
     except Exception as error:
-        raise FacemillError(f"the optimiser {name} fails on the arrays of this engine: {error!r}") from error
+        raise FacemillError(
+            f"the rule of the optimiser {name} fails: {error!r}. It may use arithmetic operators; "
+            f"update.rate, update.decay and update.count; and of math, {', '.join(Math.__annotations__)}."
+        ) from error
     if still := [what for what, change in after.items() if not change.any()]:
         raise FacemillError(f"the optimiser {name} does not change {still[0]}. Its rule must work in place, as with -=")
 
@@ -84,10 +110,14 @@ def load_extensions(settings: Settings, objects: Mapping[str, object], folders: 
     for kind, found in (("loss", margin), ("augment", augment)):
         if kind in own and not callable(found):
             raise FacemillError(f"--{kind} {getattr(settings, kind)} is a {type(found).__name__}, not a function")
+    table, marks = tabulate(margin, settings.loss) if callable(margin) else None, _marks(own)
+    if table is not None:
+        marks["the margin at 30, 60 and 90 degrees"] = ", ".join(f"{table[CELLS * n // 6]:.4f}" for n in (1, 2, 3))
     return Extensions(
         optimizer=_optimizer(own.get("optimizer") or BUILT_IN[settings.optimizer], settings),
         network=own.get("network"),
-        margin=tabulate(margin, settings.loss) if callable(margin) else None,
+        margin=table,
+        marks=marks,
         augmentation=OwnAugmentation(augment, str(settings.augment)) if callable(augment) else None,
         callbacks=[import_object(spec, "callback", folders) for spec in settings.callbacks],
     )

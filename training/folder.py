@@ -37,7 +37,7 @@ def read_config(folder: Path) -> dict[str, Any]:
         return {}
     try:
         config = dict(json.loads(files.read_text(folder / CONFIG)))
-        return config | {key: dict(config[key]) for key in ("given", "identity") if key in config}
+        return config | {key: dict(config[key]) for key in ("given", "identity", "code") if key in config}
     except (ValueError, TypeError, RecursionError) as error:
         raise FacemillError(
             f"{folder / CONFIG} is damaged ({error}). Delete it; the checkpoints know the run."

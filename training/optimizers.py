@@ -23,7 +23,7 @@ class Optimizer:
             cls.kernel = Optimizer.kernel  # type: ignore[method-assign]
 
     def rule(self, math: Math, weight: Array, gradient: Array, slots: Slots, update: Update) -> None:
-        """Change `weight` and the slots in place, element by element. The gradient may be overwritten."""
+        """Change `weight` in place and the slots, element by element. The gradient may be overwritten."""
         raise NotImplementedError(f"{type(self).__name__} has no method rule")
 
     def kernel(self, arrays: Arrays, weight: Array, gradient: Array, slots: Slots, update: Update) -> bool:
@@ -36,7 +36,11 @@ class Optimizer:
         if arrays.known(update.divisor - 1) is not False:
             gradient /= update.divisor
         with arrays.undone_if(update.skip, [weight, *slots.values()]):
-            self.rule(arrays.math, weight, gradient, dict(slots), update)
+            given = dict(slots)
+            self.rule(arrays.math, weight, gradient, given, update)
+            for name, slot in slots.items():
+                if given[name] is not slot:
+                    slot[:] = given[name]
 
 
 class SGD(Optimizer):

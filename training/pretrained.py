@@ -4,7 +4,7 @@ import logging
 from contextlib import suppress
 from pathlib import Path
 
-from facemill.default import Settings
+from facemill.default import LOSSES, Settings
 from facemill.errors import FacemillError, some
 from facemill.evaluation.models import ModelSource, find_model
 from facemill.networks import backbones
@@ -24,15 +24,28 @@ def find_pretrained(spec: str, settings: Settings) -> ModelSource:
     return find_model(spec, settings.image_size, pixels)
 
 
+def _with_network_in(path: Path, settings: Settings) -> Settings | None:
+    """The run folder's name has the loss that the network implies, but not the network, which is known only here."""
+    with suppress(FacemillError, OSError):
+        if is_module(name := read_spec(path).name) and not is_own(name):
+            loss = complete(settings.typed | {"network": name}).loss
+            root = complete(settings.typed | {"loss": loss}).models_root
+            return complete(settings.typed | {"network": name, "models_root": root})
+    return None
+
+
 def with_its_network(settings: Settings) -> Settings:
     """As if --network were given for a pretrained ViT or timm model, since that decides the engine and the recipe."""
     if not settings.pretrained or settings.network:
         return settings
-    path = module_path(Path(settings.models_root) / "model_average")  # a resume does not need the pretrained model
     with suppress(FacemillError, OSError):
-        source = ModelSource(path) if path.exists() else find_pretrained(settings.pretrained, settings)
-        if source.is_module and not is_own(name := read_spec(source.path).name) and is_module(name):
-            return complete(settings.typed | {"network": name})
+        source = find_pretrained(settings.pretrained, settings)
+        return (_with_network_in(source.path, settings) if source.is_module else None) or settings
+    for loss in LOSSES:  # a resume does not need the pretrained model
+        root = complete({"loss": loss} | settings.typed).models_root
+        found = _with_network_in(module_path(Path(root) / "model_average"), settings)
+        if found and found.models_root == root:
+            return found
     return settings
 
 

@@ -58,7 +58,11 @@ class Recipe:
             f"global batch {self.batch}",
             f"{at(self.total)} steps ({self.total / images:.3g} epochs)",
             f"rate {self.backbone_lr:.4g} (centres {self.memory_bank_lr:.4g})",
-            f"warm-up until step {at(self.warmup)}" if self.warmup > seen else "no warm-up",
+            f"warm-up until step {at(self.warmup)}"
+            if self.warmup > seen
+            else "no warm-up ahead"
+            if seen
+            else "no warm-up",
             falls if self.schedule == "step" else f"{self.schedule} decay",
             f"gradient clipped at {self.clip_norm:g}" if self.clip_norm else "no clipping",
             f"scale {self.scale:g}",

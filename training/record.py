@@ -10,6 +10,7 @@ from facemill.default import Settings
 from facemill.errors import FacemillError
 from facemill.settings import FIELDS, PATHS, as_data, flag
 from facemill.training import folder
+from facemill.training.extensions import Extensions
 from facemill.training.run import Run
 from facemill.training.state import Record
 
@@ -25,26 +26,30 @@ OF_THE_JOB = (
 SET_BY_THE_RANKS = ("batch_size", "accumulate")
 
 
-def _changes(record: Record, settings: Settings) -> dict[str, tuple[object, object]]:
-    """Each setting that differs from the job that saved `record`, with its old and its new value."""
-    before = record["config"].get("given", {})
-    return {name: (before[name], now) for name, now in as_data(settings).items() if before.get(name, now) != now}
+def _changes(record: Record, settings: Settings, extensions: Extensions) -> dict[str, tuple[object, object]]:
+    """Each setting, and each mark of the user's code, that differs from the job that saved `record`: old and new."""
+    before = record["config"].get("given", {}) | record["config"].get("code", {})
+    present = as_data(settings) | extensions.marks
+    return {name: (before[name], now) for name, now in present.items() if before.get(name, now) != now}
 
 
-def log_changes(record: Record, settings: Settings) -> None:
-    if changes := [f"{name} {old} -> {new}" for name, (old, new) in _changes(record, settings).items()]:
+def log_changes(record: Record, settings: Settings, extensions: Extensions) -> None:
+    if changes := [f"{name} {old} -> {new}" for name, (old, new) in _changes(record, settings, extensions).items()]:
         log.info("Changed since the last job: %s", ", ".join(changes))
 
 
-def refuse_unused_settings(root: Path, record: Record, settings: Settings) -> None:
+def refuse_unused_settings(root: Path, record: Record, settings: Settings, extensions: Extensions) -> None:
     """For a run that has no step left: raise if the settings ask for another result than the one that is there."""
     harmless = {*OF_THE_JOB, *(name for name in SET_BY_THE_RANKS if name not in settings.typed)}
-    changes = {name: values for name, values in _changes(record, settings).items() if name not in harmless}
+    changes = [
+        f"{flag(name) if name in FIELDS else name} was {old} and is now {new}"
+        for name, (old, new) in _changes(record, settings, extensions).items()
+        if name not in harmless
+    ]
     if changes:
-        listed = "; ".join(f"{flag(name)} was {old} and is now {new}" for name, (old, new) in changes.items())
         raise FacemillError(
-            f"{root} finished at step {record['step']}, so these settings would train nothing: {listed}. Use another "
-            "--models-root for a new run, or raise --epochs or --max-update to go on with this one."
+            f"{root} finished at step {record['step']}, so these settings would train nothing: {'; '.join(changes)}. "
+            "Use another --models-root for a new run, or raise --epochs or --max-update to go on with this one."
         )
 
 
@@ -60,7 +65,7 @@ def config(run: Run) -> dict[str, Any]:
         "lr_steps": [recipe.steps(drop, run.step, run.seen) for drop in recipe.drops],
         "ranks": run.world.size,
     }
-    return given | resolved | {"given": given, "identity": run.origin["identity"]}
+    return given | resolved | {"given": given, "code": run.extensions.marks, "identity": run.origin["identity"]}
 
 
 def write_config(root: Path, values: dict[str, Any]) -> None:

@@ -21,7 +21,7 @@ def can_publish_onnx(run: Run) -> bool:
     from facemill.evaluation.exporting import write_onnx
 
     weights, random = run.trainer.published_weights(), np.random.default_rng(0)
-    for name in weights.keys() - set(run.network.counters):
+    for name in [name for name in weights if name not in run.network.counters]:
         weights[name] = np.asarray(weights[name] * random.uniform(0.9, 1.1, weights[name].shape), np.float32)
     model = Model(run.network, weights)
     try:

@@ -14,9 +14,9 @@ from facemill.engines.base import Engine
 from facemill.engines.launch import Launch, cores, launcher_process
 from facemill.engines.turns import turns_for
 from facemill.errors import FacemillError
-from facemill.settings import complete, is_module
+from facemill.settings import check_optimizer, complete, is_module
 from facemill.training import announce, data, folder, identity, pretrained, record
-from facemill.training.agreement import Agreement, refuse_disagreement
+from facemill.training.agreement import Agreement, refuse_differences, refuse_disagreement
 from facemill.training.assembly import build_trainer
 from facemill.training.bad_images import BadImages
 from facemill.training.extensions import Extensions, load_extensions
@@ -72,7 +72,7 @@ def _progress(job: _Job, start: Start, images: int, classes: int) -> Progress:
     if progress.finished and not start.saved:
         raise FacemillError(f"--start-step {step} is not before the end of the run. Raise --max-update.")
     if progress.finished and start.saved and job.engine.world.rank == 0:
-        record.refuse_unused_settings(Path(settings.models_root), start.saved.record, settings)
+        record.refuse_unused_settings(Path(settings.models_root), start.saved.record, settings, job.extensions)
     return progress
 
 
@@ -162,6 +162,7 @@ def _build(
     edition, begun_on = defaults_of_run(settings, world)
     settings = complete(settings.typed, world.size, edition)
     extensions = load_extensions(settings, caller.objects, caller.folders)
+    refuse_differences(extensions.marks, world)
     root, building = Path(settings.models_root), extensions.building(engine)
     dataset = data.open_training_set(settings, engine, begun_on)
     validation = data.open_validation_sets(settings, dataset, world)
@@ -174,7 +175,7 @@ def _build(
 
     if world.rank == 0:
         if start.saved:
-            record.log_changes(start.saved.record, settings)
+            record.log_changes(start.saved.record, settings, extensions)
         else:  # it marks the folder as ours. A resume writes it with its first checkpoint.
             record.write_config(root, record.config(run))
         data.note_people(settings, dataset, validation, root)
@@ -196,6 +197,7 @@ def _engine_name(settings: Settings) -> str:
 def open_run(settings: Settings, caller: Caller | None = None) -> Iterator[Run]:
     """A Run that is ready for its next step. Every check on the settings and the data has passed by then."""
     caller, settings = caller or Caller(), pretrained.with_its_network(settings)
+    check_optimizer(settings)
     may_end_process = caller.owns_process or Launch.detect().size > 1
     with ExitStack() as stack:
         watchdog = stack.enter_context(closing(Watchdog(settings.stall_timeout, may_end_process)))

@@ -85,7 +85,7 @@ def from_format_1(folder: Path, state: Json, all_states: Iterable[Json], arrays:
     slots = {"momentum": read_params(folder / "momentum.params")} if arrays else {}
     parts = {
         "backbone": State(arrays={BUFFERS: _buffers(folder)} if arrays else {}),
-        "optimizer": State({"count": state["step"]}, slots),
+        "optimizer": State({"count": state["step"], "since": {}}, slots),
         "margin": State(state["trainer"]["margin"]),
         "loss_scale": State(state["trainer"]["loss_scaler"]),
         **{name: State(state[name]) for name in ("metrics", "scoreboard", "bad_images", "callbacks")},

@@ -17,7 +17,7 @@ from facemill.networks.modules.network import ModuleNetwork
 from facemill.networks.onnx_export import OUTPUT, describe
 
 OPSET = 18  # the oldest that PyTorch's exporter writes
-SCALED = "scaled_pixels"
+SCALED = "facemill/scaled"
 
 
 @contextmanager
@@ -32,9 +32,21 @@ def _quietly() -> Iterator[None]:
         logging.disable(before)
 
 
+@torch.no_grad()
+def _refuse_new_memory(module: nn.Module, images: torch.Tensor) -> None:
+    """The exporter would crash the process on such a module."""
+    before = {name: each.data for name, each in module.named_parameters()}
+    module(images)
+    for name, parameter in module.named_parameters():
+        if parameter.data_ptr() != before[name].data_ptr():
+            raise ValueError(f"it assigns to {name}.data outside training")
+    module.train().eval()  # the trace must not find what that pass has cached
+
+
 def _trace(module: nn.Module, network: ModuleNetwork) -> onnx.ModelProto:
     images = torch.zeros(3, 3, *network.image_size, device=network.device)
     try:
+        _refuse_new_memory(module.eval(), images)
         with _quietly():
             program = torch.onnx.export(
                 module.eval(),
@@ -55,12 +67,12 @@ def _trace(module: nn.Module, network: ModuleNetwork) -> onnx.ModelProto:
 
 def _take_pixels(graph: onnx.GraphProto) -> None:
     """The insightface package feeds raw pixels only to a graph that starts with nodes named Sub and Mul."""
-    constants = {"pixel_mean": 127.5, "pixel_scale": 1 / 127.5}
+    constants = {"facemill/mean": 127.5, "facemill/scale": 1 / 127.5}
     graph.initializer.extend(
         onnx.helper.make_tensor(name, onnx.TensorProto.FLOAT, [], [value]) for name, value in constants.items()
     )
-    graph.node.insert(0, onnx.helper.make_node("Sub", [INPUT, "pixel_mean"], ["centred_pixels"], "Sub_0"))
-    graph.node.insert(1, onnx.helper.make_node("Mul", ["centred_pixels", "pixel_scale"], [SCALED], "Mul_1"))
+    graph.node.insert(0, onnx.helper.make_node("Sub", [INPUT, "facemill/mean"], ["facemill/centred"], "Sub_0"))
+    graph.node.insert(1, onnx.helper.make_node("Mul", ["facemill/centred", "facemill/scale"], [SCALED], "Mul_1"))
     graph.input[0].name = INPUT
 
 

@@ -62,8 +62,7 @@ class ModuleNetwork:
         self.weight_shapes: dict[str, Shape] = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
         self.parameter_count = sum(parameter.numel() for parameter in parameters.values())
         buffers = [name for name in tensors if name not in parameters]
-        self.statistics = [name for name in buffers if tensors[name].is_floating_point()]
-        self.counters = [name for name in buffers if name not in self.statistics]
+        self._buffers, self._floating = buffers, {name for name in tensors if tensors[name].is_floating_point()}
         self._trainable = {name for name, parameter in parameters.items() if parameter.requires_grad}
         self.undecayed = frozenset(name for name in parameters if parameters[name].squeeze().ndim <= 1) | _spared(
             module
@@ -75,7 +74,7 @@ class ModuleNetwork:
     def _trying(self, what: str) -> Iterator[None]:
         """Draws come from the seed, and whatever the module's code raises becomes a message that names it."""
         try:
-            with seeded(self.spec.seed):
+            with seeded(self.spec.seed), torch.inference_mode(False):
                 yield
         except FacemillError:
             raise
@@ -113,8 +112,9 @@ class ModuleNetwork:
         if weights:
             for name, tensor in tensors_of(module).items():
                 tensor.detach().copy_(torch.from_numpy(weights[name]))
-        return module
+        return module.train()  # this also clears what some modules cache from their weights for inference
 
+    @torch.inference_mode(False)
     def build_on(self, device: torch.device, weights: Weights) -> nn.Module:
         """Like `build`, in the memory layout that is the fastest for it."""
         module = self.build(weights).to(device)
@@ -139,6 +139,14 @@ class ModuleNetwork:
         from facemill.networks.modules.export import Template
 
         return Template(self)
+
+    @property
+    def statistics(self) -> list[str]:
+        return [name for name in (*self._buffers, *self.survey.self_updated) if name in self._floating]
+
+    @property
+    def counters(self) -> list[str]:
+        return [name for name in (*self._buffers, *self.survey.self_updated) if name not in self._floating]
 
     @property
     def cost(self) -> Cost:

@@ -16,6 +16,7 @@ class Survey:
     order: list[str]  # of all parameters: the later one's gradient is ready first, and those that got none lead
     overlaps: bool  # each gradient arrives in one piece, so it may be sent while the backward pass goes on
     channels_last: bool  # the module bears that memory layout, which is the fast one
+    self_updated: list[str]  # parameters without a gradient that a pass changes, so they are buffers in all but name
     cost: Cost
 
 
@@ -73,7 +74,8 @@ def survey(module: nn.Module, images: Tensor, channels_last: bool) -> Survey:
         if parameter.requires_grad:
             parameter.register_post_accumulate_grad_hook(lambda _, name=name: arrivals.append(name))  # type: ignore[misc]
     buffers = {name: buffer.shape for name, buffer in module.state_dict().items() if torch.is_tensor(buffer)}
-    with torch.inference_mode(False), torch.enable_grad():
+    fixed = {name: each.clone() for name, each in parameters.items() if not each.requires_grad}
+    with torch.enable_grad():
         embeddings, cost = _forward(module, laid_out(images, channels_last))
         own = set(parameters.values())
         if strays := [leaf for leaf in _leaves(embeddings) if isinstance(leaf, nn.Parameter) and leaf not in own]:
@@ -86,6 +88,9 @@ def survey(module: nn.Module, images: Tensor, channels_last: bool) -> Survey:
     after = {name: buffer.shape for name, buffer in module.state_dict().items() if torch.is_tensor(buffer)}
     if changed := sorted({name for name, _ in after.items() ^ buffers.items()}):
         raise ValueError(f"a pass makes or resizes {changed[0]}, so it could not be saved and restored")
+    self_updated = [name for name, values in fixed.items() if not torch.equal(module.get_parameter(name), values)]
+    with torch.no_grad():
+        module.eval()(laid_out(images, channels_last))
     counts = Counter(reversed(arrivals))
     order = [*(name for name in parameters if name not in counts), *counts]
-    return Survey(order, max(counts.values(), default=1) == 1, channels_last, cost)
+    return Survey(order, max(counts.values(), default=1) == 1, channels_last, self_updated, cost)
