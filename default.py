@@ -132,7 +132,7 @@ class Settings:
     resize: bool = setting(False, "Scale images of another size. They must be aligned crops already.")
     max_bad_images: int = setting(100, "Unusable images to leave out before the run stops...", least=0)
     max_bad_share: float = setting(0.001, "...or this share of the dataset, if that is more.", least=0, most=1)
-    balance: float = setting(0.0, "Draw an image by its person's count to minus this: 1 is even.", least=0, most=1)
+    balance: float = setting(0.0, "Favour people with few images: 0 not at all, 1 until all are even.", least=0, most=1)
     workers: int | None = setting(None, "Decoding threads for each rank; else up to 8, by the cores.", least=1)
 
     # Augmentation. AdaFace's recipe is 0.2 for each of crop, low resolution and photometric.
@@ -183,7 +183,9 @@ class Settings:
     centres: str = setting("auto", "Where class centres live on a GPU machine.", choices=("auto", "device", "host"))
 
     # Optimiser and schedule
-    optimizer: str = implied("sgd", "Else sgd, or adamw for a ViT or timm.", choices=OPTIMIZERS, own="module:Class")
+    optimizer: str = implied(
+        "sgd", "The update rule; else sgd, or adamw for a ViT or timm.", choices=OPTIMIZERS, own="module:Class"
+    )
     batch_size: int = setting(64, "Images for each rank in each pass; a preset has its own.", least=1)
     accumulate: int = setting(1, "Passes whose gradients add up to one step; a preset has its own.", least=1)
     epochs: float | None = setting(

@@ -19,7 +19,7 @@ from typing import Any
 import click
 import inputs
 import numpy as np
-from harness import Line, Timing, measure, script
+from harness import HERE, Line, Timing, measure, script
 
 from facemill.datasets.synthetic import demo_folder, write_faces
 from facemill.engines.choice import choose
@@ -52,22 +52,22 @@ class Check:
         self.measure(self.line(name, **flags))
         return [json.loads(row) for row in (self.root / name / "metrics.jsonl").read_text().splitlines()]
 
-    def against_the_cpu(self) -> Verdict:
+    def against_the_cpu(self, kind: str, slot: str, **flags: Any) -> Verdict:
         """Momentum is a sum of the gradients alone, so it shows an error that the weights would hide."""
-        flags = {"max_update": 2, "backbone_lr": 0.001, "sample_ratio": 0.7, "loss": "adaface", "val_targets": "none"}
+        flags |= {"max_update": 2, "sample_ratio": 0.7, "val_targets": "none"}
         low = {"precision": "auto", "compile": "on", "loss_scale": 16} if self.gpu else {"precision": "bf16"}
         runs = {"cpu": {"device": "cpu", "precision": "fp32"}, "full": {"precision": "fp32"}, "low": low}
         losses = {
-            name: np.array([row["loss"] for row in self.train(name, **how, **flags)], float)
+            name: np.array([row["loss"] for row in self.train(f"{kind}-{name}", **how, **flags)], float)
             for name, how in runs.items()
         }
 
         def momentum(name: str) -> list[np.ndarray]:
-            folder = self.root / name / "checkpoints/step-00000002"
+            folder = self.root / f"{kind}-{name}" / "checkpoints/step-00000002"
             backbone = np.concatenate(
-                [each.ravel() for each in read_params(folder / "optimizer.momentum.params").values()]
+                [each.ravel() for each in read_params(folder / f"optimizer.{slot}.params").values()]
             )
-            return [backbone, np.load(folder / "centres_momentum.npy")]
+            return [backbone, np.load(folder / f"centres_{slot}.npy")]
 
         def difference(name: str) -> float:
             parts = zip(momentum(name), momentum("cpu"), strict=True)
@@ -126,8 +126,12 @@ class Check:
         return self.race(script("parts.py", "loader", **given), script("plain.py", "loader", **given), given["images"])
 
     def correctness(self) -> dict[str, Callable[[], Verdict]]:
-        checks = {
-            "a step against the CPU": self.against_the_cpu,
+        graph = {"loss": "adaface", "backbone_lr": 0.001}
+        module = {"network": f"{HERE.parent}/examples/my_network.py:build", "optimizer": "adamw", "backbone_lr": 1e-5}
+        module |= {"loss": "curricularface", "sub_centres": 2, "ema": 0.9}
+        checks: dict[str, Callable[[], Verdict]] = {
+            "a step against the CPU": partial(self.against_the_cpu, "graph", "momentum", **graph),
+            "a module's step with AdamW": partial(self.against_the_cpu, "module", "first_moment", **module),
             "the demo, stopped and resumed": self.demo_with_a_stop,
         }
         return checks | {"no waiting for the device": self.no_waiting} if self.gpu else checks

@@ -10,7 +10,7 @@ def test_the_gpu_check_passes_on_the_cpu(tmp_path):
     run([sys.executable, ROOT / "benchmarks/gpu_check.py", "--json", tmp_path / "out.json"])
     assert [each["passed"] for each in json.loads((tmp_path / "out.json").read_text())["results"].values()] == [
         True
-    ] * 5
+    ] * 6
 
 
 def test_the_benchmark_writes_its_table(tmp_path):

@@ -49,7 +49,7 @@ def test_names_and_shapes_are_the_published_ones(data, name, folder):
 
 @given(
     st.lists(
-        arrays.arrays(st.sampled_from(DTYPES), arrays.array_shapes(max_dims=4, max_side=3)), min_size=1, max_size=4
+        arrays.arrays(st.sampled_from(DTYPES[:-1]), arrays.array_shapes(max_dims=4, max_side=3)), min_size=1, max_size=4
     )
 )
 def test_params_round_trip_through_mxnet(mx, tmp_path_factory, values):

@@ -64,18 +64,23 @@ def test_other_images_under_the_same_names_are_another_dataset(tmp_path, engine)
         train(people, tmp_path / "run", engine, max_update=4)
 
 
-def test_renumbered_people_are_not_given_their_neighbours_centres(tmp_path):
+@pytest.mark.parametrize("named", [True, False])
+def test_renumbered_people_are_not_given_their_neighbours_centres(tmp_path, named):
     def write_list(people):
         rows = (f"1\t{person}/0.jpg\t{label}\n" for label, person in enumerate(people))
         (tmp_path / "a.lst").write_text("".join(rows))
 
-    people = [f"p{number:02}" for number in range(30)]
+    people = [f"p{number:02}" if named else str(number) for number in range(30)]
     write_people(tmp_path, people, 1)
     write_list(people)
     train(tmp_path / "a.lst", tmp_path / "run", "mxnet", max_update=2)
     write_list([*people[:28], people[29]])
-    with pytest.raises(FacemillError, match="class count was 30 and is now 29"):
-        train(tmp_path / "a.lst", tmp_path / "run", "mxnet", max_update=3)
+    if named:
+        train(tmp_path / "a.lst", tmp_path / "run", "mxnet", max_update=3, callbacks="plugins:RecordRanks")
+        assert (np.load(tmp_path / "run/start-2-0.npy")[0, 28] == arrays(tmp_path / "run", 2)["centres"][29]).all()
+    else:
+        with pytest.raises(FacemillError, match="class count was 30 and is now 29"):
+            train(tmp_path / "a.lst", tmp_path / "run", "mxnet", max_update=3)
 
 
 def test_a_finished_run_refuses_settings_that_it_would_not_use(faces, tmp_path, engine):
@@ -112,9 +117,9 @@ def test_a_collapse_leaves_the_good_run_as_it_was(faces, trained, tmp_path, engi
 
 def test_embeddings_that_draw_together_slowly_are_no_collapse():
     """As they do at the full margin, while the accuracy rises."""
-    health = Health(resolve({}), Metrics(20), scaling=False)
+    health = Health(resolve({}), Metrics(20), scaling=False, may_start_narrow=False)
     for step, spread in enumerate(np.geomspace(1, 0.005, 400)):
-        health.take(step, Outcome(20, 5, 0.1, spread, 1, 1, 0))
+        health.take(step, Outcome({"loss": 20, "spread": spread}, gradient_norm=1, loss_scale=1, skipped=False))
     assert health.collapsed_in_a_row == 0 and health.ruin(400, 0.1, 0.004) is None
     assert "collapsed" in health.ruin(400, 0.1, 1e-4)
 
