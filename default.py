@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from facemill.networks.vits import VITS
+
 
 @dataclass(frozen=True)
 class Preset:
@@ -63,7 +65,7 @@ DEFAULTS_EDITION = 2
 DEMO = {"network": "tiny", "batch_size": 32, "epochs": 6, "verify_start": 0, "log_every": 50}
 
 # Each network's embedding size. `networks/backbones.py` builds the graphs, and `networks/modules/` the MODULES.
-MODULES = ("vit_t", "vit_s", "vit_b", "vit_l")
+MODULES = tuple(VITS)
 NETWORKS = {
     **dict.fromkeys(("r18", "r34", "r50", "r100", "r200", "mbf", "mbf_large"), 512),
     **dict.fromkeys(("ir_18", "ir_34", "ir_50", "ir_101", "ir_se_50", *MODULES), 512),

@@ -1,4 +1,4 @@
-"""IResNet weights under the names of InsightFace's `arcface_torch`, alone or inside a training checkpoint."""
+"""The tensors in a PyTorch or safetensors file, alone or inside a training checkpoint."""
 
 import argparse
 import io
@@ -6,28 +6,36 @@ import pickle
 import re
 import subprocess
 import sys
+from collections import OrderedDict
 from collections.abc import Mapping
-from dataclasses import replace
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 from facemill.engines.choice import INSTALL_TORCH, installed
-from facemill.errors import FacemillError, some
-from facemill.networks.backbones import iresnet
-from facemill.networks.base import Model, Weights
-from facemill.networks.checkpoint import fit_weights, refuse_left_over, warn_unused
-from facemill.networks.graph import INPUT, Graph
-from facemill.networks.pixels import FLAGS, Convention, PixelOptions
+from facemill.errors import FacemillError
+from facemill.networks.base import Weights
 
-LAYERS = {"conv1": "conv0", "bn1": "bn0", "prelu": "relu0", "bn2": "bn1", "fc": "pre_fc1", "features": "fc1"}
-IN_UNIT = {"prelu": "relu1", "downsample.0": "conv1sc", "downsample.1": "sc"}
-BATCH_NORM = {"weight": "gamma", "bias": "beta", "running_mean": "moving_mean", "running_var": "moving_var"}
-# Where training scripts keep the network in a checkpoint, and what wrapping it puts before its keys.
+# Where training scripts keep the network in a checkpoint.
 CONTAINERS = ("state_dict_backbone", "state_dict", "model_state_dict", "backbone", "model", "net")
-FIRST_UNIT = re.compile(r"((?:(?:module|_orig_mod|backbone|model|net)\.)*)layer1\.0\.prelu\.weight")
-CLASSIFIER = re.compile(r"(weight|kernel|head|header|classifier|logits|margin|loss|arcface|fc7|\w*partial_fc)(\.|$)")
-CONVENTION = Convention.uniform(f"as arcface_torch trains; see {FLAGS}", 127.5, 127.5)
+LIGHTNING = ("pytorch_lightning.", "lightning.", "lightning_fabric.")
+
+
+def _load(path: str) -> object:
+    """Lightning names its own classes beside the tensors. Each is read as a plain dictionary, and none is imported."""
+    import torch
+
+    if path.lower().endswith(".safetensors"):
+        from safetensors.torch import load_file
+
+        return load_file(path)
+    named: list[str] = []
+    with suppress(Exception):  # it reads only the newer format, and `load` reports any damage
+        named = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    inert = [(OrderedDict, name) for name in named if name.startswith(LIGHTNING)]
+    with torch.serialization.safe_globals([argparse.Namespace, *inert]):  # a script's settings: plain attributes
+        return torch.load(path, map_location="cpu", weights_only=True)
 
 
 def _write_tensors(path: str) -> None:
@@ -35,8 +43,7 @@ def _write_tensors(path: str) -> None:
     import torch
 
     try:
-        with torch.serialization.safe_globals([argparse.Namespace]):  # a script's settings: plain attributes
-            state = torch.load(path, map_location="cpu", weights_only=True)
+        state = _load(path)
     except Exception as error:  # PyTorch raises many kinds on damaged data
         if isinstance(error, pickle.UnpicklingError) and (named := re.search(r"GLOBAL (\S+)", str(error))):
             sys.exit(f"is refused: it holds more than tensors ({named[1]:.80}), and loading it could run code")
@@ -61,7 +68,7 @@ def _write_tensors(path: str) -> None:
     sys.stdout.buffer.write(archive.getvalue())
 
 
-def _read_tensors(path: Path) -> Weights:
+def read_tensors(path: Path) -> Weights:
     if not installed("torch"):
         raise FacemillError(f"reading {path} needs PyTorch. Run {INSTALL_TORCH}.")
     # In a process of its own, so that an MXNet job does not carry PyTorch, and a damaged file cannot crash it.
@@ -74,46 +81,12 @@ def _read_tensors(path: Path) -> Weights:
     return {key: archive[f"arr_{place}"] for place, key in enumerate(keys) if not key.endswith("num_batches_tracked")}
 
 
-def _rename(key: str) -> str:
-    layer, _, part = key.rpartition(".")
-    if unit := re.fullmatch(r"layer(\d)\.(\d{1,4})\.(.+)", layer):
-        layer = f"stage{unit[1]}_unit{int(unit[2]) + 1}_{IN_UNIT.get(unit[3], unit[3])}"
-    else:
-        layer = LAYERS.get(layer, layer)
-    return f"{layer}_{part if 'conv' in layer or layer == 'pre_fc1' else BATCH_NORM.get(part, part)}"
+def write_tensors(path: Path, weights: Weights) -> None:
+    if not installed("torch"):
+        raise FacemillError(f"writing {path.name} needs PyTorch. Run {INSTALL_TORCH}.")
+    import torch
 
-
-def _graph(units: list[int], stored: Weights) -> Graph:
-    """Without the two nodes that scale the pixels."""
-    _, _, stem, *middle, last = iresnet(units, len(stored["pre_fc1_weight"]), eps=1e-5).nodes
-    if "fc1_gamma" in stored and (stored["fc1_gamma"] != 1).any():
-        last = replace(last, attrs=last.attrs | {"fix_gamma": False})
-    return Graph((replace(stem, inputs=(INPUT,)), *middle, last))
-
-
-def read_iresnet(
-    path: Path, image_size: tuple[int, int] | None, pixels: PixelOptions
-) -> tuple[Model[Graph], Convention]:
-    """A model that takes RGB from 0 to 255, and what the file's own network gets of that."""
-    tensors = _read_tensors(path)
-    prefixes = [found[1] for key in tensors if (found := FIRST_UNIT.fullmatch(key))]
-    if len(prefixes) > 1:
-        raise FacemillError(f"{path} holds several networks, under {some(prefixes)}. Save one of them alone.")
-    inside = {key.removeprefix(prefix): key for prefix in prefixes for key in tensors if key.startswith(prefix)}
-    layers = {key: _rename(short) for short, key in inside.items() if not CLASSIFIER.match(short)}
-    keys = {name: key for key, name in layers.items()}
-    stored = {name: tensors[key] for name, key in keys.items()}
-    units = [len({name.split("_")[1] for name in stored if name.startswith(f"stage{s}_")}) for s in (1, 2, 3, 4)]
-    if not all(units) or np.ndim(stored.get("pre_fc1_weight", 0)) != 2:
-        raise FacemillError(
-            f"{path} holds another network than an arcface_torch IResNet (its keys are {some(tensors, 3)}). "
-            "Export it to ONNX, and give that."
-        )
-    convention = pixels.over(CONVENTION, path)
-    model = fit_weights(_graph(units, stored), stored, convention, image_size, path)
-    refuse_left_over([key for key, name in layers.items() if name not in model.weights or keys[name] != key], path)
-    warn_unused(tensors.keys() - layers.keys(), path)
-    return model, convention
+    torch.save({key: torch.tensor(values) for key, values in weights.items()}, path)
 
 
 if __name__ == "__main__":

@@ -2,15 +2,21 @@
 
 import re
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from facemill.engines.choice import INSTALL_TORCH, installed
 from facemill.errors import FacemillError, some
+from facemill.evaluation.hub import HUB, fetch_model
 from facemill.networks.base import Model, Network
 from facemill.networks.checkpoint import params_path, read_model, symbol_path
-from facemill.networks.module_files import SUFFIX, module_path, read_spec
+from facemill.networks.module_files import SUFFIX, Spec, is_ours, module_path, read_spec
 from facemill.networks.pixels import FLAGS, SCALES_ITSELF, Convention, PixelOptions
 from facemill.networks.saving import Building, onnx_path
+
+if TYPE_CHECKING:
+    from facemill.networks.families import Found
 
 TORCH_SUFFIXES = (".pth", ".pt", ".ckpt", ".pth.tar")
 
@@ -27,12 +33,39 @@ class ModelSource:
         return self.epoch is None and self.path.suffix.lower() == ".onnx"
 
     @property
+    def _size(self) -> tuple[int, int] | None:
+        return (self.image_size[0], self.image_size[1]) if self.image_size else None
+
+    @property
+    def _is_saved_module(self) -> bool:
+        return self.epoch is None and is_ours(self.path)
+
+    @cached_property
+    def _foreign(self) -> "Found":
+        """The network in another project's weight file."""
+        from facemill.engines.torch_weights import read_tensors
+        from facemill.networks.families import find_network
+
+        return find_network(read_tensors(self.path), self.path)
+
+    @cached_property
+    def module_spec(self) -> Spec | None:
+        """If the model is a PyTorch module, and not a graph or an ONNX file."""
+        if self.epoch is not None or self.is_onnx:
+            return None
+        if self._is_saved_module:
+            return read_spec(self.path)
+        from facemill.networks.families import vit_spec
+
+        return vit_spec(self._foreign, self._size) if self._foreign.family == "vit" else None
+
+    @property
     def is_module(self) -> bool:
-        return self.epoch is None and self.path.suffix.lower() == SUFFIX
+        return self.module_spec is not None
 
     def without_code(self) -> "ModelSource":
         """Itself or, for the weights of a user's own module, the ONNX file that its run wrote beside them."""
-        if not (self.is_module and (spec := read_spec(self.path)).own):
+        if not (self._is_saved_module and (spec := read_spec(self.path)).own):
             return self
         if not (path := onnx_path(self.path.with_suffix(""))).exists():
             raise FacemillError(
@@ -59,18 +92,29 @@ class ModelSource:
 
         return read_module(self.path, building.own, building.device)
 
+    def _read_foreign(self, building: Building) -> tuple[Model[Network], Convention]:
+        from facemill.networks import families
+
+        spec, found = self.module_spec, self._foreign
+        del vars(self)["_foreign"]  # a command may hold many sources
+        convention = families.convention_of(found, self.pixels)
+        if spec is None:
+            return families.graph_model(found, convention, self._size), convention
+        from facemill.networks.modules.factories import filled
+
+        return filled(
+            spec, families.vit_weights(found, spec, convention), self.path, device=building.device
+        ), convention
+
     def read(self, building: Building | None = None) -> tuple[Model[Network], Convention]:
         """The model of `load`, and the convention that was built into it."""
         if self.is_onnx:
             raise FacemillError(f"{self.path} is an ONNX file, which serves for inference only. Give a checkpoint.")
-        if self.is_module:
+        if self.epoch is not None:
+            return read_model(self.path, self.epoch, self._size, self.pixels)
+        if self._is_saved_module:
             return self._read_module(building or Building()), SCALES_ITSELF
-        size = (self.image_size[0], self.image_size[1]) if self.image_size else None
-        if self.epoch is None:
-            from facemill.engines.torch_weights import read_iresnet
-
-            return read_iresnet(self.path, size, self.pixels)
-        return read_model(self.path, self.epoch, size, self.pixels)
+        return self._read_foreign(building or Building())
 
 
 def _epochs(prefix: Path) -> list[int]:
@@ -92,8 +136,10 @@ def _prefix_in(folder: Path) -> Path:
 def find_models(
     spec: str, image_size: tuple[int, ...] | None = None, pixels: PixelOptions | None = None
 ) -> list[ModelSource]:
-    """`prefix,epoch`, `prefix,1|2|3`, a prefix (all its epochs, newest first), a folder, or a model file."""
+    """`prefix,epoch`, `prefix,1|2|3`, a prefix (all its epochs, newest first), a folder, a file, or `hf:`."""
     path, pixels = Path(spec).expanduser(), pixels or PixelOptions()
+    if spec.startswith(HUB) and not path.exists():
+        path = fetch_model(spec)
     if path.is_file() and path.name.lower().endswith((".onnx", SUFFIX, *TORCH_SUFFIXES)):
         return [ModelSource(path, None, image_size, pixels)]
     epochs: list[int] = []

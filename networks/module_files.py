@@ -62,14 +62,22 @@ def parse_spec(text: str) -> Spec:
     return spec
 
 
-def read_spec(path: Path) -> Spec:
+def _description(path: Path) -> str | None:
     try:
         with safetensors.safe_open(path, "numpy") as file:
-            text = (file.metadata() or {}).get(METADATA_KEY)
+            return (file.metadata() or {}).get(METADATA_KEY)
     except safetensors.SafetensorError as error:
         raise FacemillError(f"{path} is truncated or is not a safetensors file: {error}") from None
-    if text is None:
-        raise FacemillError(f"{path} does not say what network its weights are for. Export it to ONNX, and give that.")
+
+
+def is_ours(path: Path) -> bool:
+    """Whether a file is a module that Facemill saved, and not another project's weights."""
+    return path.suffix.lower() == SUFFIX and _description(path) is not None
+
+
+def read_spec(path: Path) -> Spec:
+    if (text := _description(path)) is None:
+        raise FacemillError(f"{path} does not say what network its weights are for")
     try:
         return parse_spec(text)
     except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:

@@ -1,6 +1,5 @@
 """The built-in networks against their published forms, and how they are cut for training."""
 
-import re
 import zlib
 
 import numpy as np
@@ -12,19 +11,15 @@ from facemill import engines
 from facemill.default import MODULES, NETWORKS
 from facemill.engines import buckets
 from facemill.engines.torch_models import as_module
-from facemill.engines.torch_weights import BATCH_NORM
 from facemill.networks import backbones
 from facemill.networks.base import Model
 from facemill.networks.checkpoint import load_model, save_model
 from facemill.networks.module_files import Spec
 from facemill.networks.modules.factories import BUILT_IN
+from facemill.networks.their_keys import ir_keys, mbf_keys
+from facemill.networks.vits import OF_ARCFACE_TORCH
 
 INPUT = np.random.RandomState(0).uniform(-1, 1, (2, 3, 112, 112))
-AROUND_IR_UNITS = {f"input_layer.{place}": name for place, name in enumerate(("conv0", "bn0", "relu0"))}
-AROUND_IR_UNITS |= {"output_layer.0": "bn1", "output_layer.3": "pre_fc1", "output_layer.4": "fc1"}
-IN_IR_UNIT = {f"res_layer.{n}": name for n, name in enumerate(("bn1", "conv1", "bn2", "relu1", "conv2", "bn3"))}
-IN_IR_UNIT |= {"shortcut_layer.0": "conv1sc", "shortcut_layer.1": "sc"}
-IN_IR_UNIT |= {f"res_layer.se_block.fc{number}": f"se_conv{number}" for number in (1, 2)}
 
 
 def published_shapes(data, name):
@@ -51,27 +46,14 @@ def test_mbf_has_the_published_shapes(data, name, count):
     assert list(graph.weight_shapes.values()) == list(published_shapes(data, name).values())
 
 
-def ir_name(key, graph):
-    """Ours for one of AdaFace's keys."""
-    layer, _, part = key.rpartition(".")
-    if found := re.fullmatch(r"body\.(\d+)\.(.+)", layer):
-        units = [node.name.removesuffix("_bn1") for node in graph.nodes if node.name.endswith("_bn1")]
-        layer = f"{units[int(found[1])]}_{IN_IR_UNIT[found[2]]}"
-    else:
-        layer = AROUND_IR_UNITS[layer]
-    return f"{layer}_{part}" if "conv" in layer or layer == "pre_fc1" else f"{layer}_{BATCH_NORM[part]}"
-
-
-def ours_for_theirs(graph, name, shapes):
-    if name.startswith("ir_"):
-        return {ir_name(key, graph): key for key in shapes}
-    return dict(zip(graph.weight_shapes, shapes, strict=True))
+def ours_for_theirs(graph, name):
+    return (ir_keys if name.startswith("ir_") else mbf_keys)(graph)
 
 
 @pytest.mark.parametrize("name", backbones.IR_UNITS)
 def test_the_ir_networks_have_the_published_shapes(data, name):
     graph, shapes = backbones.build(name, NETWORKS[name]), published_shapes(data, name)
-    expected = {ours: shapes[theirs] for ours, theirs in ours_for_theirs(graph, name, shapes).items()}
+    expected = {ours: shapes[theirs] for ours, theirs in ours_for_theirs(graph, name).items()}
     assert {name: graph.weight_shapes[name] for name in (*graph.trained, *graph.statistics)} == expected
 
 
@@ -83,9 +65,7 @@ def assert_published_output(actual, data, name, tolerance=1e-4):
 @pytest.mark.parametrize("name", ["mbf", "ir_18"])
 def test_a_graph_gives_the_published_output(data, mx, tmp_path, name):
     graph, shapes = backbones.build(name, 512, dropout=0.4), published_shapes(data, name)
-    weights = {
-        ours: filled(key, shapes).astype(np.float32) for ours, key in ours_for_theirs(graph, name, shapes).items()
-    }
+    weights = {ours: filled(key, shapes).astype(np.float32) for ours, key in ours_for_theirs(graph, name).items()}
     model, pixels = Model(graph, backbones.initialise(graph, 0).weights | weights), 127.5 * (INPUT + 1)
     assert_published_output(as_module(model)(torch.tensor(pixels).float()).detach().numpy(), data, name)
     save_model(tmp_path / "m", model)
@@ -96,7 +76,7 @@ def test_a_graph_gives_the_published_output(data, mx, tmp_path, name):
         assert_same({"x": engines.start(engine, guest=True).embedder(model)(images.copy())}, expected, 1e-4)
 
 
-@pytest.mark.parametrize("name", MODULES)
+@pytest.mark.parametrize("name", OF_ARCFACE_TORCH)
 def test_the_vits_have_the_published_shapes(data, name):
     with torch.device("meta"):
         module = BUILT_IN[name](Spec(name, NETWORKS[name]))

@@ -2,11 +2,13 @@
 
 import importlib.util
 import os
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 from lifecycle import check_lifecycle
-from support import ROOT, metrics, pictures, train
+from support import ROOT, metrics, pictures, run, train
 
 import facemill
 from facemill import FacemillError
@@ -82,3 +84,12 @@ def test_a_notebook_trains_twice_with_a_class_from_a_cell(faces, tmp_path):
     notebook = nbclient.execute(v4.new_notebook(cells=list(map(v4.new_code_cell, cells))), cwd=str(tmp_path))
     assert "from step 2" in "".join(each.get("text", "") for each in notebook.cells[3].outputs)
     assert notebook.cells[4].outputs[0].text == "2 3 torch.Size([1, 512])\n"
+
+
+def test_a_model_is_fetched_from_the_hub_and_then_found_without_it(tmp_path):
+    """A classifier stands in for a face model, so the file is fetched and then refused by its keys."""
+    line = [Path(sys.executable).with_name("facemill"), "inspect", "hf:timm/resnet18.a1_in1k"]
+    for offline in "01":
+        environment = os.environ | {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": offline}
+        assert "model.safetensors holds another network" in run(line, succeed=False, env=environment)
+    assert "cannot fetch hf:timm/absent" in run([*line[:2], "hf:timm/absent"], succeed=False, env=environment)

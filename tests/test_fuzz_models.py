@@ -18,13 +18,15 @@ from test_networks import save_zoo, spelled, zoo
 import facemill
 from facemill import FacemillError
 from facemill.engines import torch_weights
+from facemill.evaluation.models import ModelSource
 from facemill.evaluation.templates import read_protocol, score_pairs
 from facemill.networks import backbones
 from facemill.networks.checkpoint import load_model, save_model
 from facemill.networks.graph import OPERATORS
 from facemill.networks.onnx_export import to_onnx
 from facemill.networks.params import read_params, write_params
-from facemill.networks.pixels import Convention, PixelOptions, input_layers
+from facemill.networks.pixels import Convention, input_layers
+from facemill.networks.their_keys import iresnet_keys
 
 ROUNDS = int(os.environ.get("FACEMILL_FUZZ_ROUNDS", "1"))
 NUMBERS = [0, 1, -1, 2, 3, 7, 255, 4096, 2**31 - 1, 2**32 - 1, 2**40, 2**63 - 1, -(2**63)]
@@ -175,15 +177,10 @@ def test_onnx(tmp_path):
 
 def test_pytorch_keys_and_shapes(monkeypatch, tmp_path):
     """PyTorch parses the file itself, in another process; this damages what it hands over."""
-    units = [
-        f"layer{stage}.0.{layer}"
-        for stage in range(1, 5)
-        for layer in ("bn1", "conv1", "bn2", "prelu", "conv2", "bn3", "downsample.0", "downsample.1")
-    ]
-    shapes = replace(backbones.iresnet((1, 1, 1, 1), 4), image_size=(16, 16)).weight_shapes
-    keys = [f"{layer}.{part}" for layer in (*torch_weights.LAYERS, *units) for part in torch_weights.BATCH_NORM]
-    whole = {key: np.ones(shapes[name], np.float32) for key in keys if (name := torch_weights._rename(key)) in shapes}
-    monkeypatch.setattr(torch_weights, "_read_tensors", lambda _: tensors)
+    graph = replace(backbones.iresnet((1, 1, 1, 1), 4), image_size=(16, 16))
+    shapes = graph.weight_shapes
+    whole = {key: np.ones(shapes[name], np.float32) for name, key in iresnet_keys(graph).items()}
+    monkeypatch.setattr(torch_weights, "read_tensors", lambda _: tensors)
     for chance in cases(300):
         tensors, key = dict(whole), chance.choice([*whole, *["fc.weight", "features.weight"] * 20])
         if chance.random() < 0.5:
@@ -192,7 +189,7 @@ def test_pytorch_keys_and_shapes(monkeypatch, tmp_path):
         else:
             tensors[key] = np.ones(chance.choices([0, 1, 4, 64], k=chance.randrange(4)), np.float32)
         with contextlib.suppress(FacemillError):
-            model, _ = torch_weights.read_iresnet(tmp_path / "m.pth", (16, 16), PixelOptions())
+            model = ModelSource(tmp_path / "m.pth", None, (16, 16)).load()
             assert {name: values.shape for name, values in model.weights.items()} == shapes
 
 

@@ -101,7 +101,8 @@ def test_weights_left_over_inside_a_network_are_refused(iresnet, tmp_path, key):
         ("a.pth", [1, 2], "holds no state dictionary"),
         ("a.pth", {"weight": torch.ones(1).expand(1 << 16, 1 << 16)}, "far larger than the file"),
         ("a.pth", b"<html>Not found</html>", "is truncated or is not a PyTorch file"),
-        ("a.safetensors", b"", "is not a kind of model file that Facemill reads"),
+        ("a.safetensors", b"", "is truncated or is not a safetensors file"),
+        ("a.h5", b"", "is not a kind of model file that Facemill reads"),
         ("a-0001.params", b"", r"without its graph, .*a-symbol\.json"),
     ],
 )

@@ -24,6 +24,7 @@ from facemill.engines.world import World
 from facemill.networks.module_files import Spec, read_weights
 from facemill.networks.modules.factories import new_model
 from facemill.networks.modules.vit import VisionTransformer
+from facemill.networks.vits import VitShape
 
 QUICK = {"batch_size": 4, "max_update": 1, "val_targets": "none", "precision": "fp32", "embedding_size": 16}
 
@@ -221,7 +222,7 @@ def test_a_module_that_cannot_work_is_refused_before_the_first_step(faces, tmp_p
 
 def test_masking_drop_path_and_recomputing():
     spec, images = Spec("vit", 8, drop_path=0.5), torch.randn(200, 3, 112, 112)
-    plain, seen = VisionTransformer(spec, width=8, depth=3), []
+    plain, seen = VisionTransformer(spec, VitShape(width=8, depth=3)), []
     recomputing = copy.deepcopy(plain)
     recomputing.recompute = True
     for block in plain.blocks:

@@ -11,7 +11,7 @@ from facemill.networks import backbones
 from facemill.networks.base import Model, Network
 from facemill.networks.checkpoint import assemble
 from facemill.networks.graph import Graph
-from facemill.networks.module_files import module_path, read_spec
+from facemill.networks.module_files import module_path
 from facemill.networks.pixels import PixelOptions
 from facemill.networks.saving import Building, module_of
 from facemill.settings import complete, is_module, is_own
@@ -24,10 +24,10 @@ def find_pretrained(spec: str, settings: Settings) -> ModelSource:
     return find_model(spec, settings.image_size, pixels)
 
 
-def _with_network_in(path: Path, settings: Settings) -> Settings | None:
+def _with_network_in(source: ModelSource, settings: Settings) -> Settings | None:
     """The run folder's name has the loss that the network implies, but not the network, which is known only here."""
     with suppress(FacemillError, OSError):
-        if is_module(name := read_spec(path).name) and not is_own(name):
+        if (spec := source.module_spec) and is_module(name := spec.name) and not is_own(name):
             loss = complete(settings.typed | {"network": name}).loss
             root = complete(settings.typed | {"loss": loss}).models_root
             return complete(settings.typed | {"network": name, "models_root": root})
@@ -39,11 +39,11 @@ def with_its_network(settings: Settings) -> Settings:
     if not settings.pretrained or settings.network:
         return settings
     with suppress(FacemillError, OSError):
-        source = find_pretrained(settings.pretrained, settings)
-        return (_with_network_in(source.path, settings) if source.is_module else None) or settings
+        return _with_network_in(find_pretrained(settings.pretrained, settings), settings) or settings
     for loss in LOSSES:  # a resume does not need the pretrained model
         root = complete({"loss": loss} | settings.typed).models_root
-        found = _with_network_in(module_path(Path(root) / "model_average"), settings)
+        path = module_path(Path(root) / "model_average")
+        found = _with_network_in(ModelSource(path), settings) if path.exists() else None
         if found and found.models_root == root:
             return found
     return settings

@@ -10,18 +10,16 @@ from pathlib import Path
 from torch import nn
 
 from facemill.errors import FacemillError, some
-from facemill.networks.base import Model
+from facemill.networks.base import Model, Weights
 from facemill.networks.module_files import TIMM, Spec, read_spec, read_weights
 from facemill.networks.modules.network import Factory, ModuleNetwork, weights_of
 from facemill.networks.modules.timm_models import TimmNetwork
 from facemill.networks.modules.vit import VisionTransformer
+from facemill.networks.vits import VITS
 from facemill.randomness import seeded
 
 BUILT_IN: dict[str, Callable[[Spec], nn.Module]] = {
-    "vit_t": partial(VisionTransformer, width=256, depth=12),
-    "vit_s": partial(VisionTransformer, width=512, depth=12),
-    "vit_b": partial(VisionTransformer, width=512, depth=24, recompute=True),
-    "vit_l": partial(VisionTransformer, width=768, depth=24, recompute=True),
+    name: partial(VisionTransformer, shape=shape) for name, shape in VITS.items()
 }
 
 
@@ -82,7 +80,11 @@ def new_model(spec: Spec, own: object = None, device: str = "cpu") -> Model[Modu
 
 
 def read_module(path: Path, own: object = None, device: str = "cpu") -> Model[ModuleNetwork]:
-    spec, stored = read_spec(path), read_weights(path)
+    return filled(read_spec(path), read_weights(path), path, own, device)
+
+
+def filled(spec: Spec, stored: Weights, path: Path, own: object = None, device: str = "cpu") -> Model[ModuleNetwork]:
+    """The network of `spec` with the weights from the file `path`, which must be just its own."""
     if not spec.own and not any(spec.embedding_size in values.shape for values in stored.values()):
         raise FacemillError(f"{path} is damaged: none of its weights has its embedding size, {spec.embedding_size}")
     try:
