@@ -58,8 +58,11 @@ DATASETS = {
     **{f"{size}w": _short(size * 10_000, 0, val_targets=()) for size in (100, 1000, 2000, 3000, 10000)},
 }
 
-# A run keeps the defaults that it began with. In edition 1, Glint360K had arcface and no preset set the batch.
+# A run keeps the defaults that it began with. In edition 1, Glint360K had arcface, no preset set the batch, and a
+# fine-tune was not held.
 DEFAULTS_EDITION = 2
+
+HOLD = 5.0  # of a fine-tune
 
 # `--dataset demo`, the default, draws its own faces and changes these defaults.
 DEMO = {"network": "tiny", "batch_size": 32, "epochs": 6, "verify_start": 0, "log_every": 50}
@@ -157,7 +160,7 @@ class Settings:
     dropout: float = implied(0.0, "Before a new network's embedding layer; else 0, or 0.4 for ir_*.", least=0, most=0.9)
     drop_path: float = implied(0.0, "In the last block of a new ViT (else 0.05) or timm network.", least=0, most=0.9)
     freeze: tuple[str, ...] = setting((), "Patterns such as 'stage1_*' for the names of weights to leave as they are.")
-    freeze_bn: bool = setting(False, "Use BatchNorm's running statistics in training, and leave them as they are.")
+    freeze_bn: bool = implied(False, "Use BatchNorm's running statistics, and keep them; else only under --hold.")
     pretrained: str | None = setting(None, "A MODEL to fine-tune.")
     image_size: tuple[int, ...] | None = setting(
         None, "Height,width of a new module, or of a model that does not say.", least=1
@@ -167,6 +170,16 @@ class Settings:
     bgr: bool | None = setting(None, "The colour order that a model's file takes.", opposite="rgb")
     pretrained_centres: str | None = setting(None, "Folder of InsightFace's RANK_centers.param files, to go on from.")
     start_step: int | None = setting(None, "The step that InsightFace's run had reached.", least=0)
+
+    # Learning from a model
+    hold: float = implied(
+        0.0,
+        f"How firmly a fine-tune keeps its starting model's embeddings; else {HOLD:g}. 0 lets go.",
+        least=0,
+        most=1e3,
+    )
+    teacher: str | None = setting(None, "A MODEL to learn from, besides the labels.")
+    teacher_weight: float = setting(20.0, "Of the teacher's loss; the margin's has 1.", above=0, most=1e3)
 
     # Loss and Partial FC
     loss: str = implied(

@@ -1,4 +1,4 @@
-"""The error that users are meant to read."""
+"""The errors that users are meant to read."""
 
 import difflib
 from collections.abc import Iterable
@@ -6,6 +6,10 @@ from collections.abc import Iterable
 
 class FacemillError(Exception):
     """A mistake in a flag, file or installation. Commands print the message and no traceback."""
+
+
+class Untrainable(FacemillError):
+    """An ONNX file that cannot be read as a graph. It may still run in ONNX Runtime."""
 
 
 def unknown(kind: str, name: str, known: Iterable[str], listed: bool = True) -> FacemillError:

@@ -20,7 +20,7 @@ from facemill.networks.module_files import LARGEST_SIDE, TIMM
 
 FIELDS = {field.name: field for field in dataclasses.fields(Settings) if "help" in field.metadata}
 RENAMED = {"frequent": "log_every", "verbose": "verify_every", "lr": "backbone_lr", "sample_rate": "sample_ratio"}
-PATHS = ("dataset", "data_dir", "pretrained", "pretrained_centres", "models_root")
+PATHS = ("dataset", "data_dir", "pretrained", "pretrained_centres", "teacher", "models_root")
 LIMITS = {"least": (operator.ge, "at least"), "above": (operator.gt, "above"), "most": (operator.le, "at most")}
 
 
@@ -31,6 +31,11 @@ def flag(name: str) -> str:
 def is_own(name: str | None) -> bool:
     """Whether a setting's value names the user's code."""
     return name is not None and ":" in name and not name.startswith(TIMM)
+
+
+def without_place(name: str) -> str:
+    """The user's code may move to another folder: path/to/file.py:name is file:name."""
+    return re.sub(r"^(?:.*[/\\])?([^/\\]+)\.py:", r"\1:", name)
 
 
 def is_module(network: str | None) -> bool:
@@ -126,14 +131,25 @@ def from_python(keywords: dict[str, Any]) -> dict[str, Any]:
     return {name: plain(value) for name, value in keywords.items()}
 
 
+def _is_fine_tuning(values: dict[str, Any]) -> bool:
+    return values.get("pretrained") is not None and values.get("start_step") is None
+
+
+def _with_hold(values: dict[str, Any], edition: int = DEFAULTS_EDITION) -> dict[str, Any]:
+    """Statistics that followed the new images would move the model for everyone else too."""
+    hold = values.get("hold", default.HOLD if _is_fine_tuning(values) and edition > 1 else 0.0)
+    return {"hold": hold, "freeze_bn": hold > 0} | values
+
+
 def _check_network(values: dict[str, Any]) -> None:
     network, pretrained, size = values.get("network"), values.get("pretrained"), values.get("image_size")
     if pretrained and pretrained.startswith(TIMM):
         raise FacemillError(f"timm's weights are asked for by their tag, as in --network {TIMM}resnet18.a1_in1k")
-    for name in ("start_step", "input_mean", "input_std", "bgr"):
-        if values.get(name) is not None and not pretrained:
-            raise FacemillError(f"{flag(name)} describes a pretrained model, so it needs --pretrained")
-    if size is not None and not (pretrained or is_module(network)):
+    has_file = pretrained or values.get("teacher")
+    for name in ("input_mean", "input_std", "bgr"):
+        if values.get(name) is not None and not has_file:
+            raise FacemillError(f"{flag(name)} describes a model's file, so it needs --pretrained or --teacher")
+    if size is not None and not (has_file or is_module(network)):
         raise FacemillError("--image-size needs --pretrained, or a network that is a module: the others take 112x112")
     if size is not None and len(size) != 2:
         raise FacemillError("--image-size must be height,width")
@@ -145,7 +161,7 @@ def _check_network(values: dict[str, Any]) -> None:
             raise FacemillError(f"{flag(name)} shapes a new network; {whose}")
     if values.get("drop_path") and not is_module(network):
         raise FacemillError("--drop-path is for a ViT or a timm network")
-    if values.get("batch_size") == 1 and not (values.get("freeze_bn") or is_own(network)):
+    if values.get("batch_size") == 1 and not (_with_hold(values).get("freeze_bn") or is_own(network)):
         raise FacemillError("BatchNorm needs a --batch-size of at least 2, or --freeze-bn")
 
 
@@ -159,6 +175,9 @@ def _check(values: dict[str, Any]) -> None:
         raise FacemillError(f"--lr-steps belongs to --schedule step, not {values['schedule']}")
     if list(steps := values.get("lr_steps") or ()) != sorted(steps):
         raise FacemillError(f"--lr-steps must rise: {','.join(map(str, steps))}")
+    for name, needed in (("start_step", "pretrained"), ("hold", "pretrained"), ("teacher_weight", "teacher")):
+        if given(name) and not given(needed) and (name, values[name]) != ("hold", 0):
+            raise FacemillError(f"{flag(name)} needs {flag(needed)}")
     if given("pretrained_centres") and not (given("pretrained") and given("start_step")):
         raise FacemillError("--pretrained-centres needs --pretrained, and --start-step: those files hold no step")
     if given("pretrained_centres") and (values.get("sub_centres") or 1) > 1:
@@ -250,13 +269,16 @@ def complete(values: dict[str, Any], ranks: int = 1, edition: int = DEFAULTS_EDI
     if preset := preset_of(dataset, network):
         had_arcface = edition == 1 and dataset.startswith("glint360k")
         implied |= {"loss": "arcface" if had_arcface else preset.loss, "sample_ratio": preset.sample_ratio}
-        fine_tuning = pretrained and "start_step" not in values
-        if preset.images and edition > 1 and not (fine_tuning or values.keys() & {"batch_size", "accumulate"}):
+        if (
+            preset.images
+            and edition > 1
+            and not (_is_fine_tuning(values) or values.keys() & {"batch_size", "accumulate"})
+        ):
             implied |= _published_batch(preset, ranks)
     implied |= _of_family(network, values)
     loss = (implied | values).get("loss", Settings.loss)
     implied |= LOSSES.get(loss, {}) | {"models_root": _folder_name(dataset, network, loss)}
-    return Settings(**implied | values, typed=values)
+    return Settings(**implied | _with_hold(values, edition), typed=values)
 
 
 def as_data(settings: Settings) -> dict[str, Any]:

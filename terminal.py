@@ -16,8 +16,9 @@ def watched() -> bool:
     return sys.stderr.isatty() and os.environ.get("RANK", "0") == "0"
 
 
-def progress(items: Iterable[Any] | None = None, *, what: str, unit: str = "img", **options: Any) -> tqdm:
-    return tqdm(items, desc=what, unit=unit, disable=not watched(), leave=False, ncols=100, **options)
+def progress(items: Iterable[Any] | None = None, *, what: str | None, unit: str = "img", **options: Any) -> tqdm:
+    """Without `what`, it shows nothing."""
+    return tqdm(items, desc=what, unit=unit, disable=not (what and watched()), leave=False, ncols=100, **options)
 
 
 def printable(text: object) -> str:

@@ -52,7 +52,7 @@ def head(engine: str, classes: int, ratio: float, batch: int, size: int, precisi
         labels, upcoming = upcoming, random.integers(classes, size=(1, batch))
         rows = sampler.draw(labels, step).rows
         sampler.expect(upcoming, step + 1)
-        softmax.begin(Step(labels, rows))
+        softmax.begin(Step(labels, rows=rows))
         _, figures = softmax.differentiate(embeddings, 0)
         softmax.update(Update(0.1, 5e-4, count=one + step, divisor=one, skip=arrays.zeros(1)))
         print(f"Iter:{step}", arrays.numpy(figures["loss"]))

@@ -115,9 +115,8 @@ align_options = options(
     click.option("--align", is_flag=True, help="Find the face in each photo and align it."),
     click.option("--detector", type=FILE, help="YuNet's .onnx file; else it is fetched once from Hugging Face."),
 )
-crop_options = options(
-    align_options, click.option("--resize", is_flag=True, help="Scale images of another size; they must be aligned.")
-)
+resize_option = click.option("--resize", is_flag=True, help="Scale images of another size; they must be aligned.")
+crop_options = options(align_options, resize_option)
 depth_option = click.option("--person-depth", type=click.IntRange(1), help=FIELDS["person_depth"].metadata["help"])
 flip_option = click.option("--flip", is_flag=True, help="Add each image's mirror: a little better, half as fast.")
 

@@ -53,7 +53,8 @@ def command(
     runtime.refuse_ranks("embed")
     refuse_overwrite(output, overwrite)
     paths, kept = image_paths(images), list[str]()
-    faces = runtime.open(find_model(model, image_size, pixels))
+    source = find_model(model, image_size, pixels)
+    faces = runtime.open(source)
     echo_convention(faces.convention)
     cropper, remarks = Cropper(align, detector, resize, faces.image_size), Remarks()
     with atomic(output) as partial, tempfile.TemporaryFile(dir=output.parent) as spool:  # rows go to disk as they come
@@ -66,6 +67,10 @@ def command(
         arrays: dict[str, Any] = {
             "embeddings": np.memmap(spool, np.float32, "r").reshape(len(kept), -1),
             "paths": np.array(kept),
+            "model": np.array(source.name),
+            "model_sha256": np.array(source.checksum()),
+            "model_input": np.array(faces.convention.described),
+            "flip": np.array(flip),
         }
         if align:
             arrays["turned"] = np.array([remarks.turned.get(path, 0) for path in kept])

@@ -3,45 +3,77 @@
 from pathlib import Path
 
 import click
+import onnx
 
 from facemill import engines
 from facemill.commands.common import (
+    EXISTING,
+    FOLDER,
     OUTPUT_FILE,
+    depth_option,
     echo_convention,
     engine_option,
     model_option,
     overwrite_option,
     pixel_options,
+    resize_option,
     size_option,
 )
+from facemill.datasets.pairs import open_sets
+from facemill.datasets.sources import open_dataset
+from facemill.engines.base import Embedder, Engine
 from facemill.engines.onnx_runtime import OnnxEmbedder
 from facemill.errors import FacemillError
 from facemill.evaluation.collapse import check_distinguishes
-from facemill.evaluation.exporting import Written, write_checked, write_onnx, write_pth
+from facemill.evaluation.exporting import Match, checked_onnx, compare, write_onnx, write_pth
 from facemill.evaluation.models import ModelSource, find_model
+from facemill.evaluation.quantising import MAX_LOSS, Quantising
 from facemill.files import refuse_overwrite
+from facemill.networks.base import Model, Network
+from facemill.networks.onnx_files import load_onnx
 from facemill.networks.pixels import PixelOptions
 from facemill.terminal import printable
+from facemill.training.provenance import describe_run
+
+OF_QUANTISING = ("calibrate", "target", "data_dir", "max_loss")
 
 
-def _convert(source: ModelSource, engine: str, output: Path) -> Written:
+def _open(source: ModelSource, engine: str) -> tuple[Model[Network], Engine, Embedder]:
     model, convention = source.read()
     echo_convention(convention)
-    name = "torch" if source.is_module and engine == "auto" else engine
-    runner = engines.start(name, "cpu")
+    runner = engines.start("torch" if source.is_module and engine == "auto" else engine, "cpu")
     embedder = runner.embedder(model, fold=False)
     check_distinguishes(embedder, model.network.image_size, source.name, convention, model)
-    if output.suffix.lower() != ".onnx":
-        return write_pth(model, runner, embedder, output, source.name)
-    return write_onnx(model, embedder, output, source.name)
+    return model, runner, embedder
 
 
-def _copy(source: ModelSource, output: Path) -> Written:
-    """The ONNX file that a run of the user's own module wrote, after it had compared the two."""
-    embedder = OnnxEmbedder(source.path)
-    echo_convention(embedder.convention)
-    check_distinguishes(embedder, embedder.image_size, source.name, embedder.convention)
-    return write_checked(source.path.read_bytes(), embedder, output, source.name)
+def _as_onnx(source: ModelSource, engine: str) -> tuple[onnx.ModelProto, Match]:
+    stand_in = source.without_code()
+    if stand_in is source:
+        model, _, embedder = _open(source, engine)
+        return checked_onnx(model, embedder, source.name)
+    # A run of the user's own module wrote this file, after it had compared the two.
+    stored = OnnxEmbedder(stand_in.path)
+    echo_convention(stored.convention)
+    check_distinguishes(stored, stored.image_size, stand_in.name, stored.convention)
+    return load_onnx(stand_in.path), compare(stored, stored, stored.image_size, stand_in.name)
+
+
+def _check_flags(output: Path, quantise: str | None, given: dict[str, object]) -> None:
+    if output.suffix.lower() not in (".onnx", ".pth", ".pt"):
+        raise FacemillError(f"the output must be an .onnx or .pth file, not {output}")
+    if quantise and output.suffix.lower() != ".onnx":
+        raise FacemillError(f"--quantise writes an .onnx file, not {output}")
+    if not quantise and (unused := [name for name in OF_QUANTISING if given[name] is not None]):
+        raise FacemillError(f"--{unused[0].replace('_', '-')} has no effect without --quantise")
+    if quantise == "int8" and not given["calibrate"]:
+        raise FacemillError("--quantise int8 needs --calibrate DATASET, with faces like those that the model will see")
+
+
+def _beside(dataset: Path | None) -> Path:
+    if not dataset:
+        return Path(".")
+    return dataset if dataset.is_dir() else dataset.parent
 
 
 @click.command("export")
@@ -49,23 +81,55 @@ def _copy(source: ModelSource, output: Path) -> Written:
 @click.option(
     "-o", "--output", type=OUTPUT_FILE, required=True, help="The .onnx file to write, or a .pth for arcface_torch."
 )
+@click.option("--quantise", "--quantize", type=click.Choice(["fp16", "int8"], False), help="Make the file smaller.")
+@click.option("--calibrate", type=EXISTING, help="A dataset whose faces set the ranges of int8.")
+@click.option("--target", help="The sets that measure what quantising loses; else the usual ones that are found.")
+@click.option("--data-dir", type=FOLDER, help="The folder of those .bin sets; else that of --calibrate, or this one.")
+@click.option("--max-loss", type=click.FloatRange(0, 1), help=f"Of accuracy on any set.  [default: {MAX_LOSS}]")
+@resize_option
+@depth_option
 @engine_option
 @size_option
 @pixel_options
 @overwrite_option
 def command(
-    model: str, output: Path, engine: str, image_size: tuple[int, ...] | None, pixels: PixelOptions, overwrite: bool
+    model: str,
+    output: Path,
+    quantise: str | None,
+    calibrate: Path | None,
+    target: str | None,
+    data_dir: Path | None,
+    max_loss: float | None,
+    resize: bool,
+    person_depth: int | None,
+    engine: str,
+    image_size: tuple[int, ...] | None,
+    pixels: PixelOptions,
+    overwrite: bool,
 ) -> None:
     """Write a model as ONNX, or as weights for arcface_torch. The file appears only after it has matched its source."""
-    as_onnx = output.suffix.lower() == ".onnx"
-    if not (as_onnx or output.suffix.lower() in (".pth", ".pt")):
-        raise FacemillError(f"the output must be an .onnx or .pth file, not {output}")
+    _check_flags(output, quantise, click.get_current_context().params)
     refuse_overwrite(output, overwrite)
-    source = find_model(model, image_size, pixels)
-    stand_in = source.without_code() if as_onnx else source
-    (height, width), size, error = _convert(source, engine, output) if stand_in is source else _copy(stand_in, output)
-    pixel_range = "0-255" if as_onnx else "from -1 to 1"
+    source, quantising = find_model(model, image_size, pixels), None
+    if quantise:
+        quantising = Quantising(
+            precision=quantise,
+            sets=open_sets(target, data_dir or _beside(calibrate)),
+            max_loss=MAX_LOSS if max_loss is None else max_loss,
+            dataset=open_dataset(calibrate, person_depth) if calibrate else None,
+            resize=resize,
+        )
+    if output.suffix.lower() == ".onnx":
+        proto, match = _as_onnx(source, engine)
+        facts = describe_run(source) if pixels == PixelOptions() else {}
+        if quantising:
+            proto, facts["quantised"] = quantising.apply(proto, output, click.echo)
+        write_onnx(proto, facts, output)
+    else:
+        match = write_pth(*_open(source, engine), output, source.name)
+    (height, width), pixel_range = match.image_size, "0-255" if output.suffix.lower() == ".onnx" else "from -1 to 1"
     click.echo(
         f"Wrote {printable(output)} from {printable(source.name)}: float32 RGB {pixel_range} of batch x 3 x {height} x "
-        f"{width} in, {size} numbers out; relative difference {error:.1e}"
+        f"{width} in, {match.embedding_size} numbers out; relative difference {match.error:.1e}"
+        + (" before quantising" if quantising else "")
     )

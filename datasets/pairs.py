@@ -13,6 +13,7 @@ from facemill.errors import FacemillError
 from facemill.files import atomic
 
 FOLDS = 10
+USUAL_SETS = ("lfw", "cfp_ff", "cfp_fp", "agedb_30", "holdout")
 
 
 @dataclass(frozen=True)
@@ -77,3 +78,15 @@ def find_pairs(target: str, folder: Path) -> Path:
         present = ", ".join(sorted(each.stem for each in folder.glob("*.bin"))) or "none"
         raise FacemillError(f"the validation set {path} does not exist (sets in {folder}: {present}). See --data-dir.")
     return path
+
+
+def open_sets(targets: str | None, folder: Path, folds: int = FOLDS) -> list[PairSet]:
+    """Those of --target, or else the usual ones that are in the folder."""
+    present = [name for name in USUAL_SETS if (folder / f"{name}.bin").exists()]
+    names = [name.strip() for name in (targets or "").split(",") if name.strip()] or present or USUAL_SETS
+    sets = [read_pairs(path) for path in dict.fromkeys(find_pairs(name, folder) for name in names)]
+    if len({pairs.path.stem for pairs in sets}) < len(sets):
+        raise FacemillError(f"two sets in --target {targets} have the same name; rename one")
+    for pairs in sets:
+        pairs.check_scorable(folds)
+    return sets

@@ -4,12 +4,14 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 
 from facemill.datasets.images import Size
 from facemill.errors import FacemillError
 from facemill.networks.checkpoint import LARGEST_SIDE
-from facemill.networks.onnx_input import read_convention
+from facemill.networks.onnx_files import load_onnx, mend
+from facemill.networks.onnx_input import OnnxInput, read_convention
 from facemill.networks.pixels import Convention, PixelOptions
 
 INPUT_TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16, "tensor(uint8)": np.uint8}
@@ -21,20 +23,26 @@ def has_cuda() -> bool:
     return "CUDAExecutionProvider" in onnxruntime.get_available_providers()
 
 
-def _session(path: Path, threads: int, gpu: int | None) -> onnxruntime.InferenceSession:
+def _session(
+    proto: onnx.ModelProto, path: Path, from_file: bool, threads: int, gpu: int | None
+) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 4
     providers: list[object] = ["CPUExecutionProvider"]
     if gpu is not None:
         providers.insert(0, ("CUDAExecutionProvider", {"device_id": gpu, "use_tf32": 0}))
     try:
-        return onnxruntime.InferenceSession(str(path), options, providers)
+        source = str(path) if not mend(proto) and from_file else proto.SerializeToString()
+        return onnxruntime.InferenceSession(source, options, providers)
     except Exception as error:  # ONNX Runtime's errors share no base class
         raise FacemillError(f"{path} is truncated or is not a model that ONNX Runtime can load: {error}") from None
 
 
 class OnnxEmbedder:
-    """An Embedder. It runs on `gpu` only if this ONNX Runtime is a CUDA build."""
+    """An Embedder. It runs on `gpu` only if this ONNX Runtime is a CUDA build.
+
+    With a `proto`, that is the model, and `path` only names it in messages.
+    """
 
     def __init__(
         self,
@@ -43,10 +51,12 @@ class OnnxEmbedder:
         pixels: PixelOptions | None = None,
         threads: int = 0,
         gpu: int | None = None,
+        proto: onnx.ModelProto | None = None,
     ) -> None:
         self._path = path
-        self._on_gpu = gpu is not None and has_cuda()
-        self._session = _session(path, threads, gpu if self._on_gpu else None)
+        self.on_gpu = gpu is not None and has_cuda()
+        loaded = load_onnx(path) if proto is None else proto
+        self._session = _session(loaded, path, proto is None, threads, gpu if self.on_gpu else None)
         try:
             inputs = [(each.name, each.type, each.shape) for each in self._session.get_inputs()]
         except UnicodeDecodeError:
@@ -66,10 +76,11 @@ class OnnxEmbedder:
         too_large = max(self.image_size) > LARGEST_SIDE or (self._batch or 0) > LARGEST_FIXED_BATCH
         if channels not in (1, 3, None) or too_large:
             raise FacemillError(f"{path} is no face model: it must take one batch of face crops, not {shape}")
-        self.convention = self._convention(pixels or PixelOptions(), grey=channels == 1)
+        self.convention = self._convention(loaded, pixels or PixelOptions(), grey=channels == 1)
+        self.input = OnnxInput(self._source, self._batch, self.image_size, self._channels_last)
 
-    def _convention(self, given: PixelOptions, grey: bool) -> Convention:
-        found = replace(read_convention(self._path, self._source, given), grey=grey)
+    def _convention(self, proto: onnx.ModelProto, given: PixelOptions, grey: bool) -> Convention:
+        found = replace(read_convention(proto, self._path, self._source, given), grey=grey)
         if self._dtype is not np.uint8:
             return given.over(found, self._path)
         convention = given.over(Convention("as the file takes bytes", bgr=found.bgr, grey=grey), self._path)
@@ -78,7 +89,7 @@ class OnnxEmbedder:
         return convention
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
-        step = self._batch or (len(images) if self._on_gpu else CPU_BATCH)
+        step = self._batch or (len(images) if self.on_gpu else CPU_BATCH)
         outputs = [self._run(images[start : start + step]) for start in range(0, len(images), step)]
         return np.concatenate(outputs)[: len(images)]
 

@@ -1,9 +1,10 @@
 """A graph's nodes as PyTorch calls."""
 
 import operator
+from collections import Counter
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +13,6 @@ from torch.nn import functional
 from facemill.networks.graph import Node
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-Plan = list[tuple[Node, tuple[str, ...]]]
 BINARY: dict[str, Callable[[Any, Any], Tensor]] = {
     "elemwise_add": operator.add,
     "broadcast_add": operator.add,
@@ -123,18 +123,43 @@ def apply(node: Node, inputs: list[Tensor], params: list[Tensor], mode: Mode) ->
     return x
 
 
-def plan(nodes: Sequence[Node]) -> Plan:
-    """Each node with the values that nothing needs after it, so that they can be freed."""
-    last = {name: node.name for node in nodes for name in node.inputs}
-    return [(node, tuple({name for name in node.inputs if last[name] == node.name})) for node in nodes]
+class Call(NamedTuple):
+    node: Node
+    norm: Node | None  # a BatchNorm with fixed statistics after it, which is folded into its weights
+    spent: tuple[str, ...]  # the values that nothing needs after it, so that they can be freed
+
+    @property
+    def output(self) -> str:
+        return (self.norm or self.node).name
 
 
-def run(steps: Plan, x: Tensor, weights: dict[str, Tensor], mode: Mode = Mode.INFERENCE) -> Tensor:
+def plan(nodes: Sequence[Node]) -> list[Call]:
+    readers = Counter(name for node in nodes for name in node.inputs)
+    foldable = {node.name for node in nodes if node.op == "Convolution" and readers[node.name] == 1}
+    norms = {n.inputs[0]: n for n in nodes if n.attrs.get("use_global_stats") and n.inputs[0] in foldable}
+    called = [node for node in nodes if node.inputs[0] not in norms]
+    last = {name: node.name for node in called for name in node.inputs}
+    return [
+        Call(node, norms.get(node.name), tuple({name for name in node.inputs if last[name] == node.name}))
+        for node in called
+    ]
+
+
+def _folded(params: list[Tensor], norm: Node, weights: dict[str, Tensor]) -> list[Tensor]:
+    gamma, beta, mean, variance = (weights[name] for name in norm.params)
+    scale = gamma * (variance + norm.attrs["eps"]).rsqrt()
+    offset = params[1] - mean if params[1:] else -mean
+    return [params[0] * scale.view(-1, 1, 1, 1), beta + offset * scale]
+
+
+def run(calls: list[Call], x: Tensor, weights: dict[str, Tensor], mode: Mode = Mode.INFERENCE) -> Tensor:
     """The last node's output, where `x` is the first node's input: a batch of images, or an earlier block's output."""
-    values = {steps[0][0].inputs[0]: _pixels(x) if x.dtype == torch.uint8 else x}
-    for node, spent in steps:
-        inputs, params = [values[name] for name in node.inputs], [weights[name] for name in node.params]
-        values[node.name] = apply(node, inputs, params, mode)
-        for name in spent:
+    values = {calls[0].node.inputs[0]: _pixels(x) if x.dtype == torch.uint8 else x}
+    for call in calls:
+        inputs, params = [values[name] for name in call.node.inputs], [weights[name] for name in call.node.params]
+        if call.norm:
+            params = _folded(params, call.norm, weights)
+        values[call.output] = apply(call.node, inputs, params, mode)
+        for name in call.spent:
             del values[name]
-    return values[steps[-1][0].name]
+    return values[calls[-1].output]

@@ -24,6 +24,11 @@ def unit(vectors: np.ndarray) -> np.ndarray:
     return vectors / divisors[..., None]
 
 
+def relative_difference(found: np.ndarray, expected: np.ndarray) -> float:
+    """The largest among some embeddings."""
+    return float((lengths(found - expected) / np.maximum(lengths(expected), 1e-20)).max())
+
+
 def embed_batches(
     embed: Embedder,
     load: Callable[[int], np.ndarray | None],
@@ -31,7 +36,7 @@ def embed_batches(
     *,
     mirror: bool = True,
     batch_size: int = 64,
-    what: str = "embedding",
+    what: str | None = "embedding",
 ) -> Iterator[tuple[list[int], np.ndarray]]:
     """Yields indexes and their raw embeddings, as views x images x size. Those that load as None are passed over."""
     views = 2 if mirror else 1
@@ -55,9 +60,15 @@ def embed_batches(
 
 
 def embed_pairs(
-    pairs: PairSet, embed: Embedder, size: Size, world: World, known: dict[bytes, np.ndarray], batch_size: int = 64
+    pairs: PairSet,
+    embed: Embedder,
+    size: Size,
+    world: World,
+    known: dict[bytes, np.ndarray],
+    batch_size: int = 64,
+    mirror: bool = True,
 ) -> np.ndarray:
-    """The raw embeddings of each distinct image and of its mirror: 2 x images x size, on every rank.
+    """The raw embeddings of each distinct image and perhaps of its mirror: views x images x size, on every rank.
 
     `known` carries one model's embeddings from set to set, since CFP's two share most of their images.
     Whatever goes wrong on one rank is raised as a FacemillError on all, so they stay in step.
@@ -66,7 +77,12 @@ def embed_pairs(
     mine, parts, failure = [new[place] for place in world.share(len(new))], [], None
     try:
         batches = embed_batches(
-            embed, lambda index: pairs.decode(index, size), mine, batch_size=batch_size, what=pairs.path.stem
+            embed,
+            lambda index: pairs.decode(index, size),
+            mine,
+            mirror=mirror,
+            batch_size=batch_size,
+            what=pairs.path.stem,
         )
         for _, raw in batches:
             parts.append(raw)
@@ -78,7 +94,7 @@ def embed_pairs(
     if any(failures):
         raise FacemillError(next(filter(None, failures)))
     if new:
-        padding = np.zeros((2, max(counts) - len(mine), max(widths)), np.float32)
+        padding = np.zeros((2 if mirror else 1, max(counts) - len(mine), max(widths)), np.float32)
         gathered = world.gather(np.concatenate([*parts, padding], axis=1))
         rows = (part[:, row] for part, count in zip(gathered, counts, strict=True) for row in range(count))
         known.update(zip((pairs.images[index] for index in new), rows, strict=True))

@@ -5,7 +5,7 @@ from pathlib import Path
 from facemill.errors import FacemillError, some
 
 HUB = "hf:"
-SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".onnx")  # those that can be trained first
+SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".onnx")  # the least processed first
 
 
 def choose_file(names: list[str], spec: str) -> str:

@@ -28,10 +28,15 @@ def read_people(run_folder: Path) -> list[str]:
     return []
 
 
-def people_behind(model: Path) -> list[str]:
-    """Whom a model in a run folder, or in one of its checkpoints, was trained on. `model` is its prefix or file."""
+def run_folder_of(model: Path) -> Path:
+    """Where the run is, if a model lies in its folder or in one of its checkpoints. `model` is its prefix or file."""
     folder = model.absolute().parent
-    return read_people(folder.parent.parent if folder.parent.name == "checkpoints" else folder)
+    return folder.parent.parent if folder.parent.name == "checkpoints" else folder
+
+
+def people_behind(model: Path) -> list[str]:
+    """Whom a model of a run was trained on."""
+    return read_people(run_folder_of(model))
 
 
 def leak_warning(pairs: Path, trained_on: Iterable[str], model: str) -> str | None:

@@ -1,5 +1,6 @@
 """What MODEL may be on a command line, and how each kind is loaded."""
 
+import hashlib
 import re
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -78,6 +79,19 @@ class ModelSource:
     def name(self) -> str:
         return str(self.path) if self.epoch is None else f"{self.path},{self.epoch}"
 
+    @property
+    def weights_file(self) -> Path:
+        return self.path if self.epoch is None else params_path(self.path, self.epoch)
+
+    def checksum(self) -> str:
+        """The SHA-256 of the file that has its weights, and of any that an ONNX exporter wrote beside it."""
+        digest = hashlib.sha256()
+        for path in (self.weights_file, Path(f"{self.weights_file}.data")):
+            if path.exists():
+                with path.open("rb") as file:
+                    hashlib.file_digest(file, lambda: digest)
+        return digest.hexdigest()
+
     def load(self) -> Model[Network]:
         """It takes RGB from 0 to 255, whatever the file takes."""
         return self.read()[0]
@@ -109,7 +123,9 @@ class ModelSource:
     def read(self, building: Building | None = None) -> tuple[Model[Network], Convention]:
         """The model of `load`, and the convention that was built into it."""
         if self.is_onnx:
-            raise FacemillError(f"{self.path} is an ONNX file, which serves for inference only. Give a checkpoint.")
+            from facemill.evaluation.importing import import_onnx
+
+            return import_onnx(self.path, self.image_size, self.pixels)
         if self.epoch is not None:
             return read_model(self.path, self.epoch, self._size, self.pixels)
         if self._is_saved_module:

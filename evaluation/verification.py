@@ -12,7 +12,7 @@ import numpy as np
 from facemill import files
 from facemill.commands.common import FOLDER, OUTPUT_FOLDER, echo_convention, engine_options, json_option, run_command
 from facemill.datasets.images import encode, sheet
-from facemill.datasets.pairs import PairSet, find_pairs, read_pairs
+from facemill.datasets.pairs import USUAL_SETS, PairSet, open_sets
 from facemill.errors import FacemillError
 from facemill.evaluation.collapse import Collapsed
 from facemill.evaluation.crops import crop_warnings
@@ -25,7 +25,6 @@ from facemill.networks.pixels import PixelOptions
 from facemill.terminal import printable, table
 
 log = logging.getLogger(__name__)
-USUAL_SETS = ("lfw", "cfp_ff", "cfp_fp", "agedb_30", "holdout")
 REPORT_TITLE = b"<title>Face verification report</title>"
 SCORES, PICTURES, EMBEDDINGS = range(3)
 
@@ -41,17 +40,6 @@ def _sources(
     if not found:
         raise FacemillError(f"--max {newest} leaves no model")
     return list(dict.fromkeys(found))
-
-
-def _sets(targets: str | None, folder: Path, folds: int) -> list[PairSet]:
-    present = [name for name in USUAL_SETS if (folder / f"{name}.bin").exists()]
-    names = [name.strip() for name in (targets or "").split(",") if name.strip()] or present or USUAL_SETS
-    sets = [read_pairs(path) for path in dict.fromkeys(find_pairs(name, folder) for name in names)]
-    if len({pairs.path.stem for pairs in sets}) < len(sets):
-        raise FacemillError(f"two sets in --target {targets} have the same name; rename one")
-    for pairs in sets:
-        pairs.check_scorable(folds)
-    return sets
 
 
 def _describe(result: Result) -> str:
@@ -135,7 +123,7 @@ def command(
     **where: Any,
 ) -> None:
     """Score models on validation sets such as LFW, and find the threshold to deploy."""
-    sources, sets = _sources(models, newest, image_size, pixels), _sets(target, data_dir, nfolds)
+    sources, sets = _sources(models, newest, image_size, pixels), open_sets(target, data_dir, nfolds)
     if report and (report / "index.html").exists() and REPORT_TITLE not in (report / "index.html").read_bytes():
         raise FacemillError(f"{report / 'index.html'} exists and is not an earlier report. Choose another folder.")
     runtime = Runtime(**where)

@@ -145,7 +145,7 @@ class Graph:
         shapes: dict[str, Shape] = {INPUT: (3, *self.image_size)}
         for node in self.nodes:
             try:
-                shapes[node.name] = _output_shape(node, [shapes[name] for name in node.inputs])
+                shapes[node.name] = output_shape(node, [shapes[name] for name in node.inputs])
                 fits = min(shapes[node.name]) > 0 and math.prod(shapes[node.name]) <= LARGEST_VALUE
             except (ValueError, IndexError, ArithmeticError):
                 fits = False
@@ -189,7 +189,7 @@ def _reshaped(shape: Shape, wanted: Shape) -> Shape:
     return tuple(sizes)
 
 
-def _output_shape(node: Node, inputs: list[Shape]) -> Shape:
+def output_shape(node: Node, inputs: list[Shape]) -> Shape:
     """Raises ValueError if the inputs do not suit the node."""
     first = inputs[0]
     if any(len(shape) != len(first) for shape in inputs):

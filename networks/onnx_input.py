@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
 from facemill.errors import FacemillError
+from facemill.networks.onnx_files import parsing
 from facemill.networks.pixels import ASSUMED, SCALES_ITSELF, Convention, PixelOptions, triple
 
 LARGEST_CONSTANT = 1 << 20  # in elements: a mean image is smaller
@@ -34,6 +34,13 @@ REARRANGING = (
     "Clip",
     "Dropout",
 )
+
+
+class OnnxInput(NamedTuple):
+    name: str
+    batch: int | None  # if it is fixed
+    image_size: tuple[int, int]
+    channels_last: bool
 
 
 class Affine(NamedTuple):
@@ -169,12 +176,9 @@ def _with_metadata(found: Convention, metadata: dict[str, str], given: PixelOpti
     return replace(stated, basis=found.basis)
 
 
-def read_convention(path: Path, source: str, given: PixelOptions) -> Convention:
+def read_convention(proto: onnx.ModelProto, path: Path, source: str, given: PixelOptions) -> Convention:
     """For the input called `source`, of a file that ONNX Runtime has loaded. `given` is not yet applied."""
-    try:
-        proto = onnx.load(path, format="protobuf", load_external_data=False)
+    with parsing(path):
         trace = _Trace(proto.graph, source, path.parent)
-    except (DecodeError, onnx.checker.ValidationError, ValueError, TypeError) as error:
-        raise FacemillError(f"{path} is damaged: {error}") from None
     metadata = {entry.key: entry.value for entry in proto.metadata_props}
     return _with_metadata(_from_operators(trace), metadata, given, path)

@@ -8,6 +8,9 @@ import numpy as np
 from facemill.networks.base import Model, Weights
 from facemill.networks.graph import LINEAR, Graph, Node
 
+FILTER_LENGTH = 2.0
+EPS = 2e-5  # of a BatchNorm that is made here; cuDNN takes none under 1e-5
+
 
 def scale_and_shift(node: Node, weights: Weights) -> tuple[np.ndarray, np.ndarray]:
     """A BatchNorm at inference, as `x * scale + shift` in float64."""
@@ -64,6 +67,31 @@ def for_inference(model: Model[Graph]) -> Model[Graph]:
         folded.add(norm.name)
     graph = _without(replace(graph, nodes=tuple(nodes.values())), folded)
     graph = graph.freezing(frozenset(graph.statistics))
+    return Model(graph, {name: weights[name] for name in graph.weight_shapes})
+
+
+def unfolded(model: Model[Graph]) -> Model[Graph]:
+    """Give each layer of a folded graph a BatchNorm with fixed statistics, which takes over its filters' lengths.
+
+    Folding leaves lengths that differ by orders of magnitude, and no one learning rate suits them all.
+    """
+    nodes, weights = [], dict(model.weights)
+    for node in model.network.nodes:
+        if node.op not in LINEAR or node.frozen:
+            nodes.append(node)
+            continue
+        filters = weights.pop(node.params[0])
+        bias = weights.pop(node.params[1]) if node.params[1:] else np.zeros(len(filters), np.float32)
+        lengths = np.linalg.norm(filters.reshape(len(filters), -1).astype(np.float64), axis=1)
+        scale = lengths.clip(1e-6, 1e2) / FILTER_LENGTH
+        layer = replace(node, name=f"{node.name}_linear", params=node.params[:1], attrs=node.attrs | {"no_bias": True})
+        parts = {"gamma": np.ones_like(scale), "beta": bias, "moving_mean": 0 * scale, "moving_var": scale**-2 - EPS}
+        params = tuple(f"{node.name}_{part}" for part in parts)
+        attrs = {"eps": EPS, "fix_gamma": False, "use_global_stats": True}
+        nodes += [layer, Node("BatchNorm", node.name, (layer.name,), params, attrs)]
+        weights[node.params[0]] = (filters.T / scale).T.astype(np.float32, order="C")
+        weights |= {name: values.astype(np.float32) for name, values in zip(params, parts.values(), strict=True)}
+    graph = replace(model.network, nodes=tuple(nodes))
     return Model(graph, {name: weights[name] for name in graph.weight_shapes})
 
 

@@ -68,7 +68,7 @@ def check(ops, home, world, flags, scale, ratio, tolerance, seed=0):
         head.rule.restore(State([t]))
 
     positives = np.unique(labels[(labels >= owned.start) & (labels < owned.stop)]) - owned.start
-    head.begin(Step(labels[None], sample(len(owned), positives, ratio, random)))
+    head.begin(Step(labels[None], rows=sample(len(owned), positives, ratio, random)))
     mine, images = np.concatenate([tile.rows for tile in head.tiles]), world.share(BATCH)
     assert len(mine) == int(len(owned) * ratio) and (len(head.tiles) > 2 or world.size > 1)
     gradient, figures = head.differentiate(ops.array(embeddings[images.start : images.stop]), 0)

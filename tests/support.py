@@ -145,7 +145,7 @@ def as_format_1(folder, **state_of_0_1_0):
         state["identity"] = {key: value for key, value in saved.record["identity"].items() if key not in LATER_IDENTITY}
         state |= {name: data[name] for name in ("metrics", "bad_images", "callbacks")} | {"best": None, "scored_by": []}
         state["trainer"] = {"loss_scaler": data["loss_scale"], "margin": data["margin"]}
-        sums = {file.name: store._checksum(file) for file in path.iterdir() if file.name != store.MANIFEST}
+        sums = {file.name: store.checksum(file) for file in path.iterdir() if file.name != store.MANIFEST}
         manifest = {"format_version": 1, "files": sums, "state": state | state_of_0_1_0}
         (path / store.MANIFEST).write_text(json.dumps(manifest | {"checksum": store._content_checksum(manifest)}))
 

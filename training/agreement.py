@@ -54,6 +54,7 @@ def _terms(settings: Settings, engine: Engine) -> dict[str, Any]:
         "the preset": settings.dataset if settings.dataset in DATASETS else None,
         "whether --pretrained is given": settings.pretrained is not None,
         "whether --pretrained-centres is given": settings.pretrained_centres is not None,
+        "whether --teacher is given": settings.teacher is not None,
         "whether a GPU is used": engine.gpu is not None,
         "whether fp16 is used": engine.precision(settings.precision) == "fp16",
         **{flag(name): value for name, value in as_data(settings).items() if name not in OF_THE_HOST},

@@ -53,14 +53,22 @@ def save_centres(folder: Path | None, centres: Centres, classes: int, world: Wor
                     file.write(values.data)
 
 
+def own_chunks(
+    read: Reader | None, kind: str, centres: Centres, classes: int, world: World
+) -> Iterator[tuple[int, np.ndarray]]:
+    """Stream one kind of rows to their owners. Yields the first class and the rows of each chunk of this rank's."""
+    for owner, start, stop in _chunks(classes, centres.width, world.size):
+        values = read(kind, start, stop) if read else np.empty((stop - start, centres.width), np.float32)
+        values = _pass_chunk(world, values, 0, owner)
+        if world.rank == owner:
+            yield start, values
+
+
 def load_centres(read: Reader | None, centres: Centres, classes: int, world: World) -> None:
-    """Stream centres to their owners. Only rank 0 has `read`."""
+    """Only rank 0 has `read`."""
     for kind in centres.kinds:
-        for owner, start, stop in _chunks(classes, centres.width, world.size):
-            values = read(kind, start, stop) if read else np.empty((stop - start, centres.width), np.float32)
-            values = _pass_chunk(world, values, 0, owner)
-            if world.rank == owner:
-                centres.write(kind, start, values)
+        for start, values in own_chunks(read, kind, centres, classes, world):
+            centres.write(kind, start, values)
 
 
 def read_centres(folder: Path, rows: np.ndarray | None, kind: str, start: int, stop: int) -> np.ndarray:

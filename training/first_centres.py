@@ -9,45 +9,82 @@ import numpy as np
 
 from facemill.datasets.loader import Stream
 from facemill.default import Settings
-from facemill.engines.base import Engine
+from facemill.engines.base import Embedder, Engine
+from facemill.engines.world import World
 from facemill.errors import FacemillError
 from facemill.evaluation.embedding import embed_batches, unit
-from facemill.networks.base import Model, Network
 from facemill.networks.params import read_params
-from facemill.training.centre_files import Reader, load_centres, read_centres
+from facemill.training.centre_files import Reader, load_centres, own_chunks, read_centres
 from facemill.training.centres import WEIGHT, Centres
+from facemill.training.known_centres import find_known_centres
 from facemill.training.progress import Progress
 from facemill.training.start import Start
 
 log = logging.getLogger(__name__)
 IMAGES_PER_CENTRE = 16
+IMAGES_TO_CONFIRM = 4
+LEAST_AGREEMENT = 0.2  # a cosine, between a known centre and the mean of its images
 CLASSES_AT_A_TIME = 4096
 SCATTER = 0.5  # of a class's other sub-centres around its first, so that each is the nearest to some images
 
 
-def centres_from_embeddings(centres: Centres, model: Model[Network], stream: Stream, engine: Engine) -> None:
-    """Put each centre at the mean direction of some of its images, so the first gradients do not wreck the model."""
-    dataset, owned = stream.dataset, centres.owned
-    mine = np.flatnonzero((dataset.labels >= owned.start) & (dataset.labels < owned.stop))
+def _some_images(stream: Stream, owned: range, most: np.ndarray) -> np.ndarray:
+    """For each class in `owned`, in order, up to its `most` images."""
+    all_labels = stream.dataset.labels
+    mine = np.flatnonzero((all_labels >= owned.start) & (all_labels < owned.stop))
     np.random.default_rng(stream.seed).shuffle(mine)
-    mine = mine[np.argsort(dataset.labels[mine], kind="stable")]
-    labels = dataset.labels[mine]
-    mine = mine[np.arange(len(mine)) - np.searchsorted(labels, labels) < IMAGES_PER_CENTRE]
-    labels = dataset.labels[mine]
+    mine = mine[np.argsort(all_labels[mine], kind="stable")]
+    labels = all_labels[mine]
+    return mine[np.arange(len(mine)) - np.searchsorted(labels, labels) < most[labels - owned.start]]
 
-    log.info("Starting the class centres from the pretrained model's mean embeddings")
-    embed = engine.embedder(model)
+
+def centres_from_embeddings(centres: Centres, known: np.ndarray, embed: Embedder, stream: Stream, world: World) -> int:
+    """Put each centre at the mean direction of some of its images, so the first gradients do not wreck the model.
+
+    A `known` one stays, at unit length, unless the images lie elsewhere: the name may be someone else's now.
+    Returns how many stayed.
+    """
+    dataset, owned, stayed = stream.dataset, centres.owned, 0
+    mine = _some_images(stream, owned, np.where(known, IMAGES_TO_CONFIRM, IMAGES_PER_CENTRE))
+    labels = dataset.labels[mine]
     for start in owned[::CLASSES_AT_A_TIME]:
         stop = min(start + CLASSES_AT_A_TIME, owned.stop)
-        drawn = centres.read(WEIGHT, start, stop).reshape(stop - start, centres.per_class, centres.size)
-        sums = 1e-3 * drawn[:, 0]  # a class with no usable image keeps its random direction
+        present = unit(centres.read(WEIGHT, start, stop).reshape(stop - start, centres.per_class, centres.size))
+        sums = 1e-4 * present[:, 0]  # a class with no usable image keeps its direction
         chosen = mine[slice(*np.searchsorted(labels, [start, stop]))].tolist()
         for indexes, raw in embed_batches(embed, stream.image_if_usable, chosen, mirror=False, what="centres"):
             np.add.at(sums, dataset.labels[indexes] - start, unit(raw[0]))
-            engine.world.beat()
+            world.beat()
         means = unit(sums)[:, None]
-        others = unit(means + SCATTER * unit(drawn[:, 1:]))
-        centres.write(WEIGHT, start, np.concatenate([means, others], axis=1).reshape(stop - start, -1))
+        confirmed = (present * means).sum(2).max(1) > LEAST_AGREEMENT
+        stays = known[start - owned.start : stop - owned.start] & confirmed
+        fresh = np.concatenate([means, unit(means + SCATTER * present[:, 1:])], axis=1)
+        centres.write(WEIGHT, start, np.where(stays[:, None, None], present, fresh).reshape(stop - start, -1))
+        stayed += int(stays.sum())
+    return stayed
+
+
+def _for_fine_tuning(centres: Centres, settings: Settings, embed: Embedder, stream: Stream, world: World) -> None:
+    classes, known = len(stream.dataset.classes), np.zeros(len(centres.owned), bool)
+    earlier = find_known_centres(settings, stream.dataset, centres) if world.rank == 0 else None
+    if world.gather_data(earlier is not None)[0]:
+        for start, values in own_chunks(earlier.read if earlier else None, WEIGHT, centres, classes, world):
+            taken, place = values.any(1), start - centres.owned.start
+            known[place : place + len(values)] = taken
+            random = centres.read(WEIGHT, start, start + len(values))
+            centres.write(WEIGHT, start, np.where(taken[:, None], values, random))
+    else:
+        log.info("Starting the class centres from the pretrained model's mean embeddings")
+    stayed = centres_from_embeddings(centres, known, embed, stream, world)
+    named, kept = np.sum(world.gather_data([int(known.sum()), stayed]), 0).tolist()
+    if earlier:
+        log.info("Centres: %d kept from the pretrained run, %d new, %d dropped", kept, classes - kept, earlier.removed)
+    if kept < named:
+        log.warning(
+            "%d people have a name that the pretrained run knew, but images that are far from its centre. They count "
+            "as new.",
+            named - kept,
+        )
 
 
 class OriginalCentres:
@@ -93,14 +130,22 @@ class OriginalCentres:
 
 
 def fill_centres(
-    centres: Centres, settings: Settings, start: Start, *, stream: Stream, engine: Engine, progress: Progress
+    centres: Centres,
+    settings: Settings,
+    start: Start,
+    *,
+    stream: Stream,
+    engine: Engine,
+    progress: Progress,
+    embed: Embedder | None = None,
 ) -> None:
+    """`embed` runs the starting model, if something does already."""
     classes = stream.dataset.classes
     read: Reader | None = None
     if not (start.saved or settings.pretrained_centres):
         centres.randomise(settings.seed, engine.threads)
         if settings.pretrained:
-            centres_from_embeddings(centres, start.model, stream, engine)
+            _for_fine_tuning(centres, settings, embed or engine.embedder(start.model), stream, engine.world)
         return
     if start.checkpoint:
         read = partial(read_centres, start.checkpoint, start.centre_rows)

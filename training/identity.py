@@ -14,6 +14,7 @@ from facemill.datasets.spot_checks import Spot, missing_spots
 from facemill.default import Settings
 from facemill.errors import FacemillError, some
 from facemill.networks.base import Model, Network
+from facemill.settings import without_place
 from facemill.training.pretrained import find_pretrained
 from facemill.training.state import Saved
 from facemill.training.store import Classes
@@ -36,16 +37,11 @@ def has_same_listing(dataset: Dataset, stored: Identity) -> bool:
     return stored[DATASET] == _listing(dataset)
 
 
-def _without_place(name: str) -> str:
-    """The user's code may move to another folder: path/to/file.py:name is file:name."""
-    return re.sub(r"^(?:.*[/\\])?([^/\\]+)\.py:", r"\1:", name)
-
-
 def identity(settings: Settings, dataset: Dataset) -> Identity:
     return {
         DATASET: _listing(dataset),
         CLASS_COUNT: len(dataset.classes),
-        "--network": None if settings.pretrained else _without_place(str(settings.network)),
+        "--network": None if settings.pretrained else without_place(str(settings.network)),
         "--embedding-size": None if settings.pretrained else settings.embedding_size,
         "--dropout": settings.dropout,
         PRETRAINED: settings.pretrained,
@@ -54,9 +50,9 @@ def identity(settings: Settings, dataset: Dataset) -> Identity:
         "--bgr": settings.bgr,
         "--drop-path": settings.drop_path,
         "--image-size": None if settings.pretrained else settings.image_size and list(settings.image_size),
-        "--loss": _without_place(settings.loss),
+        "--loss": without_place(settings.loss),
         "--sub-centres": settings.sub_centres,
-        "--optimizer": _without_place(settings.optimizer),
+        "--optimizer": without_place(settings.optimizer),
         "--seed": settings.seed,
     }
 

@@ -4,7 +4,6 @@ This file has the order of the work and the exchanges between the ranks. `tiles.
 docs/partial-fc.md its derivation.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,7 +14,7 @@ from facemill.errors import FacemillError
 from facemill.training import tiles
 from facemill.training.centres import WEIGHT, Centres, Selection
 from facemill.training.margins import Changed, LogitRule
-from facemill.training.objective import Step
+from facemill.training.objective import Exchanges, Plan, Step
 from facemill.training.optimizers import Optimizer
 from facemill.training.tiles import Kept, Softmax, Sums, Targets
 
@@ -44,21 +43,16 @@ class PartialFC:
         self._forward, self._backward = self.arrays.fuse(tiles.forward), self.arrays.fuse(tiles.backward)
         self._softmax = self.arrays.fuse(tiles.softmax)
         self.tiles: list[Tile] = []
-        self._exchanges = 0  # with the other ranks, so far in this step
+        self._exchange = Exchanges(self.arrays)
 
-    def _exchange(self, collective: Callable[[Array], Array], array: Array) -> Array:
-        self._exchanges += 1
-        return collective(array)
-
-    def abstain(self, step: Step) -> None:
-        world, size, (passes, batch) = self.world, self.centres.size, step.labels.shape
-        each_pass = [(world.all_gather, (batch // world.size, size))]
+    def abstain(self, step: Step, index: int) -> None:
+        world, size, batch = self.world, self.centres.size, step.labels.shape[1]
+        each_pass: Plan = [(world.all_gather, (batch // world.size, size))]
         if self.rule.reads_targets:
             each_pass.append((world.all_gather, (1, batch)))
         each_pass += [(world.all_gather, (1, len(Sums._fields) * batch)), (world.reduce_scatter, (batch, size))]
         self.tiles = []
-        for collective, shape in (each_pass * passes)[self._exchanges :]:
-            self._exchange(collective, self.arrays.zeros(*shape) + np.nan)
+        self._exchange.make_up(each_pass, index)
 
     def begin(self, step: Step) -> None:
         """Fetch the sampled classes. All passes share one sample."""
@@ -156,6 +150,7 @@ class PartialFC:
                 self.centres.store(kind, tile.selection, values)
             tile.gradient = None
 
-        moving, self.tiles, self._exchanges = self.tiles, [], 0
+        moving, self.tiles = self.tiles, []
+        self._exchange.end_step()
         self.rule.settle(update.skip)
         list(self.arrays.map(move, moving))

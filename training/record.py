@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 # These say where and how a job runs, not what comes of it.
 OF_THE_JOB = (
-    *PATHS,
+    *(name for name in PATHS if name != "teacher"),
     *("engine", "device", "compile", "cuda_graphs", "centres", "workers", "callbacks"),
     *("log_every", "save_every", "save_minutes", "keep_last", "keep_best"),
     *("max_bad_images", "max_bad_share", "max_skipped", "stall_timeout"),

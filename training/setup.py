@@ -11,11 +11,11 @@ from facemill.datasets.loader import Loader, Stream
 from facemill.datasets.pairs import PairSet
 from facemill.default import DATASETS, Settings
 from facemill.engines.base import Engine
-from facemill.engines.launch import Launch, cores, launcher_process
+from facemill.engines.launch import Launch, cores, host_memory, launcher_process
 from facemill.engines.turns import turns_for
 from facemill.errors import FacemillError
 from facemill.settings import check_optimizer, complete, is_module
-from facemill.training import announce, data, folder, identity, pretrained, record
+from facemill.training import announce, data, folder, guidance, identity, pretrained, record
 from facemill.training.agreement import Agreement, refuse_differences, refuse_disagreement
 from facemill.training.assembly import build_trainer
 from facemill.training.bad_images import BadImages
@@ -31,6 +31,7 @@ from facemill.training.start import Start, defaults_of_run, find_start, share_st
 from facemill.training.state import Origin, Parts
 from facemill.training.stepping import Stepper
 from facemill.training.stopping import StopRequests
+from facemill.training.teacher import Teacher
 from facemill.training.text_log import text_log
 from facemill.training.watchdog import Watchdog
 
@@ -53,6 +54,7 @@ class _Job:
 
     settings: Settings
     extensions: Extensions
+    teacher: Teacher | None
     engine: Engine
     watchdog: Watchdog
     stops: StopRequests
@@ -106,7 +108,13 @@ def _assemble(job: _Job, start: Start, stream: Stream, validation: dict[str, Pai
     trainer = build_trainer(
         settings, job.extensions, engine, model=start.model, recipe=progress.recipe, classes=classes, parts=parts
     )
-    fill_centres(trainer.head.centres, settings, start, stream=stream, engine=engine, progress=progress)
+    held = guidance.starting_teacher(settings, start, engine, parts)
+    for objective in guidance.objectives(settings, engine, parts, held, job.teacher, trainer.head.centres.size):
+        trainer.other_objectives.append(objective)
+        if not progress.finished:
+            path = Path(settings.models_root) / f"{objective.name}_cache.npz"
+            objective.teacher.cache(stream, progress.recipe.total, path, engine.world, host_memory(engine.launch))
+    fill_centres(trainer.head.centres, settings, start, stream=stream, engine=engine, progress=progress, embed=held)
     same_listing = saved is not None and identity.has_same_listing(dataset, saved.record["identity"])
     bad_images = parts.add("bad_images", BadImages(stream, settings, engine.world, same_listing))
     agreement = Agreement(engine.world, job.stops, bad_images)
@@ -162,6 +170,8 @@ def _build(
     edition, begun_on = defaults_of_run(settings, world)
     settings = complete(settings.typed, world.size, edition)
     extensions = load_extensions(settings, caller.objects, caller.folders)
+    if teacher := guidance.open_teacher(settings, engine):
+        extensions.marks["the teacher's checksum"] = teacher.checksum
     refuse_differences(extensions.marks, world)
     root, building = Path(settings.models_root), extensions.building(engine)
     dataset = data.open_training_set(settings, engine, begun_on)
@@ -171,7 +181,9 @@ def _build(
         stack.enter_context(folder.lock(root))
     start = share_start(find_start(settings, dataset, root, building) if world.rank == 0 else None, world, building)
     stream = data.open_stream(dataset, settings, start.model.network.image_size, world, extensions.augmentation)
-    run = _assemble(_Job(settings, extensions, engine, watchdog, stops, stack), start, stream, validation, edition)
+    run = _assemble(
+        _Job(settings, extensions, teacher, engine, watchdog, stops, stack), start, stream, validation, edition
+    )
 
     if world.rank == 0:
         if start.saved:

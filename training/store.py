@@ -69,7 +69,7 @@ class Snapshot:
         return Model(self.model.network, self.model.weights | of_rank(published.arrays[BUFFERS], 0))
 
 
-def _checksum(path: Path, advance: Callable[[int], None] = lambda _: None) -> list[int]:
+def checksum(path: Path, advance: Callable[[int], None] = lambda _: None) -> list[int]:
     size = crc = 0
     with path.open("rb") as file:
         for block in iter(partial(file.read, 1 << 20), b""):
@@ -103,7 +103,7 @@ def verify(folder: Path, centres: bool = True) -> None:
     for name, expected in manifest["files"].items():
         if not (folder / name).is_file():
             raise Damaged(f"{folder / name} is missing")
-        if (centres or not is_centre_file(name)) and _checksum(folder / name) != expected:
+        if (centres or not is_centre_file(name)) and checksum(folder / name) != expected:
             raise Damaged(f"{folder / name} does not match its checksum")
 
 
@@ -204,7 +204,7 @@ class Store:
             parts[part] = {"version": state.version, "data": state.data, "arrays": list(state.arrays)}
             for name, arrays in state.arrays.items():
                 write_params(_array_file(building, part, name), arrays)
-        sums = {path.name: _checksum(path, self._advance) for path in sorted(building.iterdir())}
+        sums = {path.name: checksum(path, self._advance) for path in sorted(building.iterdir())}
         manifest = {"format_version": FORMAT_VERSION, "files": sums, "state": {**snapshot.saved.record, "parts": parts}}
         (building / MANIFEST).write_text(json.dumps(manifest | {"checksum": _content_checksum(manifest)}, indent=1))
         files.commit(building, self.path(snapshot.saved.record["step"]))

@@ -1,5 +1,6 @@
 """One optimiser step over the backbone and the objectives. Nothing here waits for the device."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -131,7 +132,7 @@ class Trainer:
         `upcoming` has the labels that the next step is expected to have. If this rank fails before any weight has
         moved, as when it runs out of memory, all ranks skip the step, and the cause is left in `error`.
         """
-        step = Step(labels, strength=self.recipe.margin_factor(seen))
+        step = Step(labels, images, strength=self.recipe.margin_factor(seen))
         try:
             rows, random = self.sampler.draw(labels, seen)
             if upcoming is not None:
@@ -139,8 +140,8 @@ class Trainer:
             figures = self._differentiate(images, replace(step, rows=rows), random)
         except Exception as error:
             self.error = error
-            for objective in self.objectives:
-                objective.abstain(step)
+            for index, objective in itertools.product(range(len(labels)), self.objectives):
+                objective.abstain(step, index)
             self.backbone.abstain()
             figures = [self.arrays.zeros(1) + np.nan] * len(self.figures)
 

@@ -25,6 +25,8 @@ LATER_SETTINGS = {
     "interclass_filter": 0.0,
     "balance": 0.0,
     "augment": None,
+    "hold": 0.0,
+    "teacher": None,
 }
 LATER_IDENTITY = {"--optimizer": "sgd", "--sub-centres": 1, "--drop-path": 0.0}
 
