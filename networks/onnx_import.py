@@ -1,5 +1,6 @@
 """A convolutional ONNX model as a graph."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +16,24 @@ from facemill.networks.graph import INPUT, LINEAR, Graph, Node
 from facemill.networks.onnx_input import OnnxInput
 from facemill.networks.onnx_operators import ONE, RULES, ZERO, Operand
 from facemill.networks.onnx_quantised import QUANTISED_RULES, dequantised
-from facemill.networks.onnx_values import Layers, Length, Unsupported, View
+from facemill.networks.onnx_values import Layers, Length, Mixed, Unsupported, View
 from facemill.networks.passes import for_inference
 from facemill.networks.pixels import Convention, input_layers
 from facemill.terminal import printable
 
 COPYING = ("Identity", "Cast", "CastLike", "Dropout")
-REARRANGING = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Gather", "Slice", "Split", "Expand")
+REARRANGING = (
+    "Reshape",
+    "Flatten",
+    "Squeeze",
+    "Unsqueeze",
+    "Transpose",
+    "Gather",
+    "GatherND",
+    "Slice",
+    "Split",
+    "Expand",
+)
 OTHERS = ("Shape", "DynamicQuantizeLinear")
 ALL_RULES = RULES | QUANTISED_RULES
 
@@ -66,21 +78,26 @@ class _Reader:
         evaluator = ReferenceEvaluator(helper.make_graph([node], "", inputs, outputs), opsets=self.opsets)
         return [np.asarray(each) for each in evaluator.run(None, given)]
 
-    def _rearrange(self, node: onnx.NodeProto, view: View, others: list[Operand]) -> list[View]:
+    def _rearrange(self, node: onnx.NodeProto, x: View | Mixed, others: list[Operand]) -> list[View | Mixed]:
         """The operator runs on the places of the view's elements, and so tells where each goes."""
+        view = x.of if isinstance(x, Mixed) else x
         if any(view.pads) or not all(each is None or isinstance(each, np.ndarray) for each in others):
             raise Unsupported(" on these inputs")
-        places = self.layers.places(view)
-        results = self._evaluate(node, [np.broadcast_to(places, (self.batch, *places.shape)), *others])
-        if any(each.ndim < 2 or len(each) != self.batch or (each != each[0]).any() for each in results):
-            raise Unsupported(" across the images of a batch")
         if node.op_type == "Expand":  # what reads it broadcasts
-            return [view]
-        return [self.layers.rearranged(view, each[0]) for each in results]
+            return [x]
+        starts = np.arange(self.batch) * math.prod(self.layers.shapes[view.node])
+        places = x.places if isinstance(x, Mixed) else np.add.outer(starts, self.layers.places(view))
+
+        def result(moved: np.ndarray) -> View | Mixed:
+            if moved.ndim > 1 and len(moved) == self.batch and np.array_equal(moved, np.add.outer(starts, moved[0])):
+                return self.layers.rearranged(view, moved[0])
+            return Mixed(view, moved)
+
+        return list(map(result, self._evaluate(node, [places, *others])))
 
     def _outputs(self, node: onnx.NodeProto, operands: list[Operand]) -> list[Operand]:
         op = node.op_type
-        if not any(isinstance(each, View | Length) for each in operands):
+        if not any(isinstance(each, View | Length | Mixed) for each in operands):
             if op == "DequantizeLinear":  # the reference code has only its later versions
                 return [dequantised(*operands, **{"axis": 1} | _attributes(node))]
             return self._evaluate(node, operands)
@@ -89,6 +106,8 @@ class _Reader:
             return [first]
         if op in REARRANGING:
             return self._rearrange(node, first, others)
+        if any(isinstance(each, Mixed) for each in operands):
+            raise Unsupported(" across the images of a batch")
         if op == "Shape":
             return self._evaluate(node, [np.broadcast_to(np.float32(0), (self.batch, *self.layers.shape(first)))])
         if op == "DynamicQuantizeLinear":

@@ -1,12 +1,13 @@
 """The operators of an int8 ONNX file, as float ones on dequantised weights. A view always holds the real values."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from facemill.networks.onnx_operators import ONE, RULES, Operand, Rule, convolution, gemm
-from facemill.networks.onnx_values import Layers, View
+from facemill.networks.onnx_values import NO_PADS, Layers, View
 
 
 def dequantised(values: Operand, scale: Operand, zero: Operand = None, axis: int = 0) -> Operand:
@@ -28,7 +29,8 @@ def quantise(layers: Layers, x: View, scale: Operand = None, zero: Operand = Non
     limits = np.iinfo(np.uint8 if zero is None else zero.dtype)
     if zero is not None and zero.item() != limits.min:
         return x
-    return layers.elementwise("clip", x, a_min=0.0, a_max=scale.item() * (limits.max - limits.min))
+    largest = scale.item() * (limits.max - limits.min)
+    return replace(layers.elementwise("clip", replace(x, pads=NO_PADS), a_min=0.0, a_max=largest), pads=x.pads)
 
 
 def _integer(rule: Rule, axis: int, layers: Layers, x: View, weight: Operand, *zeros: Operand, **attrs: Any) -> Any:

@@ -35,6 +35,14 @@ class View:
     pads: tuple[int, ...] = NO_PADS
 
 
+@dataclass(frozen=True, eq=False)
+class Mixed:
+    """A whole batch of a view, rearranged so that its first axis is no longer the batch. It may become a view again."""
+
+    of: View
+    places: np.ndarray  # in the batch of the node's outputs
+
+
 @dataclass(frozen=True)
 class Length:
     """A step on the way to a view's Euclidean length: its squares, their sum, or the root of that."""

@@ -91,7 +91,7 @@ def unfolded(model: Model[Graph]) -> Model[Graph]:
         nodes += [layer, Node("BatchNorm", node.name, (layer.name,), params, attrs)]
         weights[node.params[0]] = (filters.T / scale).T.astype(np.float32, order="C")
         weights |= {name: values.astype(np.float32) for name, values in zip(params, parts.values(), strict=True)}
-    graph = replace(model.network, nodes=tuple(nodes))
+    graph = replace(model.network, nodes=tuple(nodes), frozen=frozenset())
     return Model(graph, {name: weights[name] for name in graph.weight_shapes})
 
 

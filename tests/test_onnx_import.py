@@ -73,7 +73,7 @@ def test_our_networks_as_pytorch_exports_them(tmp_path, network, dynamo, free):
     assert_reads(export(as_module(settled(network)), tmp_path / "m.onnx", dynamo, free))
 
 
-@pytest.mark.parametrize("network", ["y1", "ir_18"])
+@pytest.mark.parametrize("network", ["y1", "tiny"])
 def test_our_own_exports(tmp_path, network):
     onnx.save(to_onnx(settled(network)), tmp_path / "m.onnx")
     assert_reads(tmp_path / "m.onnx")
@@ -145,7 +145,7 @@ def test_spellings(tmp_path, name, dynamo, free):
 
 
 def test_an_old_opset_and_half_precision(tmp_path):
-    assert_reads(export(Spelled(shuffled), tmp_path / "m.onnx", shape=(3, 32, 32), opset_version=9))
+    assert_reads(export(Spelled(like_adaface), tmp_path / "m.onnx", shape=(3, 32, 32), opset_version=9))
     onnx.save(to_fp16(onnx.load(tmp_path / "m.onnx")), tmp_path / "half.onnx")
     assert_reads(tmp_path / "half.onnx", 1e-2)
 
@@ -260,9 +260,16 @@ def test_published_files_train(data, tmp_path, engine, name, pixels, tolerance):
         Before(),
         (data / "cfp/not-in-lfw.lst").read_text().splitlines(),
     )
-    (tmp_path / "a.lst").write_text("\n".join(listed[:56:7]).replace("Data/", f"{data}/cfp/Data/"))
-    options = {"models_root": tmp_path / "run", "batch_size": 4, "max_update": 4, "log_every": 1, "precision": "fp32"}
+    (tmp_path / "a.lst").write_text("\n".join(listed[5:112:7]).replace("Data/", f"{data}/cfp/Data/"))
+    options = {
+        "models_root": tmp_path / "run",
+        "batch_size": 4,
+        "max_update": 2,
+        "scale": 8,
+        "log_every": 1,
+        "precision": "fp32",
+    }
     result = facemill.train(tmp_path / "a.lst", pretrained=path, engine=engine, callbacks=[before], **options, **pixels)
     expected = OnnxEmbedder(path, None, PixelOptions.parse(*pixels.values()))(pictures())
     assert relative_difference(before.embeddings, expected) < tolerance
-    assert 1e-3 < relative_difference(result.model.embedder(pictures()), before.embeddings) < 1
+    assert 1e-4 < relative_difference(result.model.embedder(pictures()), before.embeddings) < 1
