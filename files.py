@@ -13,10 +13,10 @@ import re
 import secrets
 import shutil
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import psutil
 
@@ -168,16 +168,30 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=1, allow_nan=False) + "\n")
 
 
-def write_table(path: Path, rows: Iterable[Sequence[object]]) -> None:
-    """Write tab-separated rows. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+def row_writer(file: TextIO) -> Callable[[Sequence[object]], None]:
+    """It writes tab-separated rows. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    plain = csv.writer(file, delimiter="\t", lineterminator="\n")
+    quoted = csv.writer(file, delimiter="\t", lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
+
+    def write_row(row: Sequence[object]) -> None:
+        cells = [f"'{cell}" if isinstance(cell, str) and FORMULA.match(cell) else cell for cell in row]
+        # Before Python 3.13, csv quotes only the line ending that it writes itself.
+        writer = quoted if any("\r" in str(cell) for cell in cells) else plain
+        writer.writerow(cells)
+
+    return write_row
+
+
+@contextmanager
+def writing_table(path: Path) -> Iterator[Callable[[Sequence[object]], None]]:
     with atomic(path) as partial, partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-        plain = csv.writer(file, delimiter="\t", lineterminator="\n")
-        quoted = csv.writer(file, delimiter="\t", lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
+        yield row_writer(file)
+
+
+def write_table(path: Path, rows: Iterable[Sequence[object]]) -> None:
+    with writing_table(path) as write_row:
         for row in rows:
-            cells = [f"'{cell}" if isinstance(cell, str) and FORMULA.match(cell) else cell for cell in row]
-            # Before Python 3.13, csv quotes only the line ending that it writes itself.
-            writer = quoted if any("\r" in str(cell) for cell in cells) else plain
-            writer.writerow(cells)
+            write_row(row)
 
 
 def read_table(path: Path) -> list[list[str]]:
@@ -187,12 +201,12 @@ def read_table(path: Path) -> list[list[str]]:
         rows = list(csv.reader(io.StringIO(text, newline=""), delimiter="\t"))
     except csv.Error as error:
         raise FacemillError(f"{path} is damaged: {error}") from None
+    return [[as_written(cell.replace("\0", "\r")) for cell in row] for row in rows if "".join(row).strip()]
 
-    def restored(cell: str) -> str:
-        cell = cell.replace("\0", "\r")
-        return cell.removeprefix("'") if FORMULA.match(cell) else cell
 
-    return [[restored(cell) for cell in row] for row in rows if "".join(row).strip()]
+def as_written(cell: str) -> str:
+    """Without the apostrophe that keeps it from being a formula."""
+    return cell.removeprefix("'") if FORMULA.match(cell) else cell
 
 
 def read_text(path: Path, newline: str | None = None) -> str:

@@ -15,6 +15,7 @@ import click
 
 from facemill.engines.launch import Launch
 from facemill.errors import FacemillError
+from facemill.evaluation.rates import FAR, far_name
 from facemill.networks.pixels import Convention, PixelOptions
 from facemill.settings import FIELDS, RENAMED, flag, kind
 from facemill.terminal import printable
@@ -118,6 +119,11 @@ align_options = options(
 resize_option = click.option("--resize", is_flag=True, help="Scale images of another size; they must be aligned.")
 crop_options = options(align_options, resize_option)
 depth_option = click.option("--person-depth", type=click.IntRange(1), help=FIELDS["person_depth"].metadata["help"])
+far_option = click.option(
+    "--far",
+    type=click.FloatRange(1e-12, 0.5),
+    help=f"The false accept rate of the threshold to deploy.  [default: {far_name(FAR)}]",
+)
 flip_option = click.option("--flip", is_flag=True, help="Add each image's mirror: a little better, half as fast.")
 
 

@@ -1,6 +1,8 @@
 """`facemill identify`."""
 
 import logging
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,7 @@ import numpy as np
 from facemill import files
 from facemill.commands.common import (
     FOLDER,
+    OUTPUT_FILE,
     crop_options,
     depth_option,
     echo_convention,
@@ -20,21 +23,35 @@ from facemill.commands.common import (
     model_option,
 )
 from facemill.datasets.align import Cropper, Remarks
-from facemill.datasets.folders import FolderSet, image_paths
+from facemill.datasets.folders import FolderSet, NumberedFiles, image_paths
 from facemill.datasets.lists import folded
+from facemill.datasets.sets import FileSet
 from facemill.errors import FacemillError, some
 from facemill.evaluation.embedding import unit
 from facemill.evaluation.faces import Runtime
-from facemill.evaluation.identification import Search
+from facemill.evaluation.identification import NOBODY, Search
 from facemill.evaluation.models import find_model
 from facemill.networks.pixels import PixelOptions
 from facemill.terminal import printable
 
 log = logging.getLogger(__name__)
-UNENROLLED = -2  # in place of a gallery row; -1 is a stranger
+UNENROLLED = -2  # in place of a person's number
+CANDIDATES = 10
+Embed = Callable[[FileSet], Iterator[tuple[list[int], np.ndarray]]]
 
 
-def _people(folder: Path, depth: int | None) -> FolderSet:
+@dataclass(frozen=True)
+class Gallery:
+    vectors: np.ndarray
+    owners: np.ndarray  # for each entry, its place among the `people`
+    entries: list[str]  # what to call them
+    people: list[str]
+    failed: list[str]  # those with no usable image
+
+
+def _people(folder: Path, depth: int | None) -> FileSet:
+    if flat := NumberedFiles.find(folder):
+        return flat
     people = FolderSet(folder, depth)
     if not len(people):
         raise FacemillError(f"{folder} holds no images in subfolders, one for each person")
@@ -43,11 +60,54 @@ def _people(folder: Path, depth: int | None) -> FolderSet:
     return people
 
 
+def _enrol(images: FileSet, embed: Embed, size: int) -> Gallery:
+    """A person's folder is one entry. In a flat folder each image is one, as TinyFace's protocol has it."""
+    by_person = isinstance(images, FolderSet)
+    owners = np.arange(len(images.classes)) if by_person else images.labels
+    sums = np.zeros((len(owners), size), np.float32)
+    for indexes, rows in embed(images):
+        np.add.at(sums, images.labels[indexes] if by_person else indexes, rows)
+    usable = np.flatnonzero(sums.any(1))
+    enrolled, places = np.unique(owners[usable], return_inverse=True)
+    people = images.classes[enrolled].tolist()
+    failed = {*images.classes.tolist(), *(images.empty if isinstance(images, FolderSet) else ())} - set(people)
+    return Gallery(
+        unit(sums[usable]), places, people if by_person else list(map(images.name, usable)), people, sorted(failed)
+    )
+
+
+def _people_in_gallery(probes: FileSet, gallery: Gallery) -> np.ndarray:
+    """For each probe. One who failed to enrol is no stranger, and cannot be found either."""
+    places = dict.fromkeys(gallery.failed, UNENROLLED) | {name: place for place, name in enumerate(gallery.people)}
+    places = {folded(name): place for name, place in places.items()} | places
+    found = [places.get(name, places.get(folded(name), NOBODY)) for name in probes.classes.tolist()]
+    return np.array(found)[probes.labels]
+
+
+def _candidates(
+    search: Search, probes: FileSet, kept: list[int], gallery: Gallery, distractors: list[str]
+) -> Iterator[tuple[object, ...]]:
+    yield "probe", "person", "rank_of_mate", "rank", "candidate", "cosine", "is_mate"
+    names, owners = [*gallery.entries, *distractors], [*gallery.owners, *[None] * len(distractors)]
+    for row, index in enumerate(kept):
+        probe = (
+            probes.name(index),
+            str(probes.classes[probes.labels[index]]),
+            search.ranks[row] if search.mated[row] else "",
+        )
+        best = zip(search.best_entries[row, : search.entries], search.best_scores[row].tolist(), strict=False)
+        for rank, (entry, cosine) in enumerate(best, 1):
+            yield *probe, rank, names[entry], round(cosine, 4), int(owners[entry] == search.people[row])
+
+
 @click.command("identify")
 @model_option
-@click.option("--gallery", type=FOLDER, required=True, help="A subfolder for each enrolled person.")
+@click.option(
+    "--gallery", type=FOLDER, required=True, help="A subfolder for each enrolled person, or TinyFace's flat folder."
+)
 @click.option("--probes", type=FOLDER, required=True, help="A subfolder for each person, enrolled or not.")
 @click.option("--distractors", type=FOLDER, help="Images of other people; each joins the gallery on its own.")
+@click.option("--candidates", type=OUTPUT_FILE, help=f"Write each probe's best {CANDIDATES} entries to this table.")
 @json_option
 @depth_option
 @flip_option
@@ -58,6 +118,7 @@ def command(
     gallery: Path,
     probes: Path,
     distractors: Path | None,
+    candidates: Path | None,
     json_path: Path | None,
     person_depth: int | None,
     flip: bool,
@@ -78,28 +139,28 @@ def command(
     echo_convention(faces.convention)
     cropper, remarks = Cropper(align, detector, resize, faces.image_size), Remarks()
 
-    sums = np.zeros((len(enrolled.classes), faces.embedding_size), np.float32)
-    for indexes, rows in faces.stream(enrolled.read, enrolled.name, len(enrolled), cropper, flip, remarks):
-        np.add.at(sums, enrolled.labels[indexes], rows)
-    usable = sums.any(1)
-    names = enrolled.classes[usable].tolist()
-    # One who failed to enrol is no stranger, and cannot be found either: their probes are left out and counted.
-    failed = sorted(set(enrolled.classes[~usable].tolist()) | set(enrolled.empty))
-    rows_of = dict.fromkeys(failed, UNENROLLED) | {name: row for row, name in enumerate(names)}
-    rows_of = {folded(name): row for name, row in rows_of.items()} | rows_of
-    mate_of = np.array([rows_of.get(name, rows_of.get(folded(name), -1)) for name in searched.classes.tolist()])
+    def embed(images: FileSet) -> Iterator[tuple[list[int], np.ndarray]]:
+        return faces.stream(images.read, images.name, len(images), cropper, flip, remarks)
+
+    entries = _enrol(enrolled, embed, faces.embedding_size)
+    people, names, failed = _people_in_gallery(searched, entries), entries.people, entries.failed
     vectors, kept = np.empty((len(searched), faces.embedding_size), np.float32), list[int]()
-    for indexes, rows in faces.stream(searched.read, searched.name, len(searched), cropper, flip, remarks):
-        wanted = mate_of[searched.labels[indexes]] != UNENROLLED
+    for indexes, rows in embed(searched):
+        wanted = people[indexes] != UNENROLLED
         vectors[len(kept) : len(kept) + wanted.sum()] = rows[wanted]
         kept += compress(indexes, wanted)
-    mates = mate_of[searched.labels[kept]]
-    if not (mates >= 0).any():
+    if not (people[kept] >= 0).any():
         raise FacemillError(f"no person in {probes} is in {gallery}. People are matched by their folder's name.")
 
-    search = Search(vectors[: len(kept)], unit(sums[usable]), mates)
-    for _, rows in faces.stream(extra.__getitem__, extra.__getitem__, len(extra), cropper, flip, remarks):
+    search = Search(
+        vectors[: len(kept)], people[kept], entries.vectors, entries.owners, CANDIDATES if candidates else 1
+    )
+    others: list[str] = []
+    for indexes, rows in faces.stream(extra.__getitem__, extra.__getitem__, len(extra), cropper, flip, remarks):
         search.add(rows)
+        others += map(extra.__getitem__, indexes)
+    if candidates:
+        files.write_table(candidates, _candidates(search, searched, kept, entries, others))
     figures = {"model": source.name, "gallery_people": len(names), **search.figures()}
     figures |= {"failed_to_enrol": failed, "probes_left_out": len(searched) - len(kept)}
     if align:
@@ -110,7 +171,7 @@ def command(
         enrolment = f"; no usable gallery image of {printable(some(failed))}" if failed else ""
         click.echo(f"The figures leave out {figures['probes_left_out']:,} of {len(searched):,} probes{enrolment}")
     click.echo(
-        f"{len(names):,} people and {search.entries - len(names):,} distractors; "
+        f"{len(names):,} people and {len(others):,} distractors; "
         f"{figures['mated_probes']:,} probes in the gallery and {figures['non_mated_probes']:,} not"
     )
     for rank, share in figures["rank"].items():

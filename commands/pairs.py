@@ -7,12 +7,15 @@ import click
 import numpy as np
 
 from facemill.commands.common import EXISTING, FOLDER, OUTPUT_FILE, align_options, overwrite_option
-from facemill.datasets.align import SIZE, Cropper, Remarks
+from facemill.datasets.align import SIZE, Cropper, Remarks, as_points, warp
 from facemill.datasets.images import BadImage, decode, encode, fit, is_portable, read_file
-from facemill.datasets.pairs import write_pairs
+from facemill.datasets.origins import people_by_path, write_origins
+from facemill.datasets.pairs import Origin, write_pairs
 from facemill.datasets.parallel import ordered_map
+from facemill.datasets.people import checksum
 from facemill.datasets.protocols import read_cfp, read_pair_list
-from facemill.errors import FacemillError
+from facemill.datasets.rfw import pair_lists, read_rfw
+from facemill.errors import FacemillError, some
 from facemill.files import refuse_overwrite
 from facemill.terminal import printable, progress
 
@@ -35,10 +38,14 @@ def command(
     detector: Path | None,
     overwrite: bool,
 ) -> None:
-    """Build a validation set from LFW's, CALFW's or CPLFW's list, lines of two paths and a flag, or CFP's Protocol."""
+    """Build a validation set from LFW's, CALFW's or CPLFW's list, lines of two paths and a flag, CFP or RFW."""
     refuse_overwrite(output, overwrite)
     cropper = Cropper(align, detector)
-    if source.is_dir():
+    rfw = read_rfw(source, images) if source.is_dir() and pair_lists(source) else None
+    if rfw:
+        pairs = rfw.pairs
+        click.echo(f"RFW, with the groups {printable(some(sorted({each.group for each in rfw.origins.values()})))}")
+    elif source.is_dir():
         split = (split or ("ff" if output.stem.lower().endswith("ff") else "fp")).upper()
         pairs = read_cfp(source, split, images)
         click.echo(f"CFP, the {split} split")
@@ -61,6 +68,8 @@ def command(
     def prepare(path: str) -> bytes:
         try:
             image = decode(data := read_file(path))
+            if rfw:
+                return encode(warp(image, as_points(rfw.landmarks[path])))
         except BadImage as error:
             raise FacemillError(f"{places[path]}: {path}: {error}") from None
         crop = aligned(path, image) if align else image
@@ -72,8 +81,13 @@ def command(
     if 2 * len(faceless) > len(places):
         raise FacemillError(f"no face was found in {len(faceless):,} of the {len(places):,} pictures of {source}")
     write_pairs(output, [encoded[path] for pair in pairs for path in pair[:2]], [pair.same for pair in pairs])
+    people = people_by_path(pairs)
+    origins = rfw.origins if rfw else {path: Origin(people.get(path, ""), path) for path in encoded}
+    write_origins(output, encoded.values(), {checksum(data): origins[path] for path, data in encoded.items()})
     matching = sum(pair.same for pair in pairs)
     click.echo(f"Wrote {printable(output)}: {len(pairs):,} pairs ({matching:,} matching) of {len(encoded):,} images")
+    if not (people or rfw):
+        click.echo("Neither folders nor file names tell who is who, so verify can score only the listed pairs")
     for line in remarks.lines():
         click.echo(line)
     if matching in (0, len(pairs)):

@@ -5,6 +5,7 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Literal
 
@@ -25,6 +26,7 @@ PART = re.compile(
     r"|(session|day|batch|part|fold|split|cam(era)?)[-_ ]?\d+",
     re.IGNORECASE,
 )
+NUMBERED = re.compile(r"[0-9]{1,18}_")
 SameNames = Literal["merge", "apart"]  # the user's word on people who have one name in several places
 
 
@@ -155,3 +157,18 @@ class FolderSet(FileSet):
                     f"{self.path / person} is made of folders ({some(sorted(names), 4)}), so it may be one person or "
                     "several. Pass --person-depth 1 if it is one person, or 2 if each folder in it is."
                 )
+
+
+class NumberedFiles(FileSet):
+    """One flat folder, as TinyFace has them. A person is the number in front of a file name's first underscore."""
+
+    def __init__(self, path: Path, names: list[str]) -> None:
+        super().__init__(path, path, index_files(Entry(name, int(name.partition("_")[0])) for name in names))
+        self.classes = self.classes.astype(str)
+
+    @classmethod
+    def find(cls, path: Path) -> "NumberedFiles | None":
+        """If all the images under `path` are of that kind."""
+        folders = list(islice(walk_images(path), 2))
+        flat = [folder for folder, _ in folders] == [""]
+        return cls(path, folders[0][1]) if flat and all(map(NUMBERED.match, folders[0][1])) else None

@@ -9,10 +9,11 @@ import numpy as np
 
 from facemill.datasets.cropping import Crop, Cropping
 from facemill.datasets.earlier import Holdout, Recognised
-from facemill.datasets.holdout import HELD_OUT, HOLDOUT, ImagePair, choose_pairs, join_folds
+from facemill.datasets.holdout import HELD_IMAGES, HELD_OUT, HOLDOUT, ImagePair, choose_pairs, join_folds
 from facemill.datasets.names import Listed, write_people
-from facemill.datasets.pairs import FOLDS, write_pairs
-from facemill.datasets.people import Person, Picture
+from facemill.datasets.origins import read_origins, write_origins
+from facemill.datasets.pairs import FOLDS, Origin, write_pairs
+from facemill.datasets.people import Person, Picture, checksum, unused_name
 from facemill.errors import FacemillError, some
 
 HOLDOUT_PAIRS = 6000
@@ -108,6 +109,18 @@ def _new_pairs(
     return list(map(ImagePair, chosen[::2], chosen[1::2], same))
 
 
+def _kept_origins(holdouts: Sequence[Holdout]) -> dict[str, Origin]:
+    """In two holdouts a name is one person's, and a label's number is not."""
+    origins: dict[str, Origin] = {}
+    for holdout in holdouts:
+        found, taken = read_origins(holdout.folder / HOLDOUT), {origin.person for origin in origins.values()}
+        names = {origin.person: origins[key].person for key, origin in found.items() if key in origins}
+        for name in sorted({origin.person for origin in found.values()} - names.keys()):
+            names[name] = unused_name(name, taken) if name.isdecimal() else name
+        origins |= {key: origin._replace(person=names[origin.person]) for key, origin in found.items()}
+    return origins
+
+
 def hold_out(
     people: Sequence[Person],
     wanted: int,
@@ -126,27 +139,34 @@ def hold_out(
     held = _keep(kept, known, trust_names, cropping)
     held.size = size
     parts = [holdout.pairs for holdout in kept]
+    origins = _kept_origins(kept)
     if wanted > size:
         random = np.random.default_rng(seed)
         others = [person for person in people if person not in held.people]
         chosen = _choose(others, wanted - size, known.trained_on(), held, random)
         groups = _distinct_crops(chosen, cropping, held)
         parts.append(_new_pairs(list(groups.values()), join_folds(parts), size, random))
+        taken = {origin.person for origin in origins.values()}
         for person, crops in groups.items():
             checksums = tuple(crop.checksum for crop in crops)
             rows.append(Listed(person.name, len(crops), person.source, person.stable_name, checksums))
             held.checksums.update(checksums)
+            name = unused_name(person.name, taken)
+            origins |= {checksum(crop.data): Origin(name, cropping.reader.source_name(crop.picture)) for crop in crops}
         held.people.update(chosen)
         held.size += len(groups)
     if len(parts) == len(kept) == 1:
         held.pairs = len(parts[0])
-        for name in (HOLDOUT, HELD_OUT):
+        for name in (HOLDOUT, HELD_OUT, HELD_IMAGES):
             if (kept[0].folder / name).is_file():
                 shutil.copyfile(kept[0].folder / name, folder / name)
     elif parts:
         pairs = join_folds(parts)
         held.pairs = len(pairs)
-        write_pairs(folder / HOLDOUT, [image for pair in pairs for image in pair[:2]], [pair.same for pair in pairs])
+        images = [image for pair in pairs for image in pair[:2]]
+        write_pairs(folder / HOLDOUT, images, [pair.same for pair in pairs])
+        if origins.keys() >= set(map(checksum, set(images))):  # a holdout of version 0.1 has none
+            write_origins(folder / HOLDOUT, images, origins)
         if rows:
             write_people(folder / HELD_OUT, rows)
     return held

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from facemill.datasets.pairs import FOLDS
 from facemill.errors import FacemillError
 
-HOLDOUT, HELD_OUT = "holdout.bin", "holdout.tsv"
+HOLDOUT, HELD_OUT, HELD_IMAGES = "holdout.bin", "holdout.tsv", "holdout.images.tsv"
+AnyPair = TypeVar("AnyPair")
 Image = tuple[int, int]  # a person, and one of that person's images
 
 
@@ -65,7 +66,7 @@ def choose_pairs(
     return [image for pair in pairs for image in pair], ([True] * each + [False] * each) * FOLDS
 
 
-def join_folds(sets: Sequence[Sequence[ImagePair]]) -> list[ImagePair]:
+def join_folds(sets: Sequence[Sequence[AnyPair]]) -> list[AnyPair]:
     """Several sets of pairs as one, in which every pair stays in its fold and none repeats."""
     joined = (
         pair

@@ -1,7 +1,7 @@
 """Packing labelled images from any sources into one RecordIO set."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,18 +13,19 @@ from facemill.datasets.detection import Detector
 from facemill.datasets.earlier import read_holdouts
 from facemill.datasets.folders import FolderSet, SameNames
 from facemill.datasets.holding import Held, hold_out
-from facemill.datasets.holdout import HELD_OUT, HOLDOUT
+from facemill.datasets.holdout import HELD_IMAGES, HELD_OUT, HOLDOUT
 from facemill.datasets.images import decode, encode, sheet
 from facemill.datasets.names import LABELS, Listed, read_people, write_people
 from facemill.datasets.people import Person, Reader, gather
 from facemill.datasets.prealigned import sample_crops
 from facemill.datasets.recordio import write_set
 from facemill.datasets.sets import Dataset, FileSet, RecordSet
+from facemill.datasets.source_files import SOURCES, writing_sources
 from facemill.datasets.staging import INDEX, RECORDS, finish_swap, staged
 from facemill.errors import FacemillError, some
 
 LEFT_OUT, NOTES, CONTACT_SHEET = "left_out.tsv", "notes.tsv", "contact_sheet.jpg"
-OUTPUTS = (RECORDS, INDEX, "property", LABELS, LEFT_OUT, NOTES, CONTACT_SHEET, HOLDOUT, HELD_OUT)
+OUTPUTS = (RECORDS, INDEX, "property", LABELS, SOURCES, LEFT_OUT, NOTES, CONTACT_SHEET, HOLDOUT, HELD_OUT, HELD_IMAGES)
 SHEET_FACES = 100
 CHECKSUMS = 3  # of each person in labels.tsv, to know them again under another name
 MOST_LOST = 0.1  # the share of a set that its replacement may lack because pictures have become unusable
@@ -103,7 +104,7 @@ def _write_training_set(people: Sequence[Person], held: Held, building: Path, cr
     stride = -(-sum(person.count for person in people) // SHEET_FACES)
     sample, checksums = [], defaultdict[Person, list[str]](list)
 
-    def images() -> Iterator[tuple[bytes, int]]:
+    def images(note_source: Callable[[str], None]) -> Iterator[tuple[bytes, int]]:
         place = 0
         for crop in cropping.crops(people, "packing", None if held.checksums else CHECKSUMS):
             if crop.checksum in held.checksums or crop.picture in held.pictures:
@@ -114,9 +115,11 @@ def _write_training_set(people: Sequence[Person], held: Held, building: Path, cr
             if place % stride == 0:
                 sample.append(decode(crop.data))
             place += 1
+            note_source(cropping.reader.source_name(crop.picture))
             yield crop.data, numbers[crop.person]
 
-    counts = write_set(building, images(), cropping.cropper.size)
+    with writing_sources(building) as note_source:
+        counts = write_set(building, images(note_source), cropping.cropper.size)
     if not counts:
         causes = some((": ".join(each) for each in cropping.left_out), 3)
         raise FacemillError(f"no image is usable: {causes}" if people else "everybody in the sources is held out")

@@ -1,9 +1,11 @@
 """Pair sets: InsightFace's `.bin` files."""
 
+import os
 import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,14 +18,33 @@ FOLDS = 10
 USUAL_SETS = ("lfw", "cfp_ff", "cfp_fp", "agedb_30", "holdout")
 
 
+class Origin(NamedTuple):
+    person: str  # or "" if it is not known
+    path: str
+    group: str = ""
+
+
 @dataclass(frozen=True)
 class PairSet:
     path: Path
     images: list[bytes]  # the distinct ones
     pairs: np.ndarray  # P x 2 indexes into `images`
     same: np.ndarray  # P flags
+    origins: Sequence[Origin] = ()  # of the images, if they are known
+    is_dataset: bool = False  # its pairs were drawn from a labelled dataset, and leave some images out
+
+    @property
+    def title(self) -> str:
+        path = Path(os.path.abspath(self.path))
+        return path.name if path.is_dir() else path.stem
+
+    @property
+    def names_people(self) -> bool:
+        return bool(self.origins) and all(origin.person for origin in self.origins)
 
     def name(self, index: int) -> str:
+        if self.origins:
+            return self.origins[index].path
         pair, side = np.argwhere(self.pairs == index)[0] + 1
         return f"{self.path}, pair {pair}, image {side}"
 
@@ -78,15 +99,3 @@ def find_pairs(target: str, folder: Path) -> Path:
         present = ", ".join(sorted(each.stem for each in folder.glob("*.bin"))) or "none"
         raise FacemillError(f"the validation set {path} does not exist (sets in {folder}: {present}). See --data-dir.")
     return path
-
-
-def open_sets(targets: str | None, folder: Path, folds: int = FOLDS) -> list[PairSet]:
-    """Those of --target, or else the usual ones that are in the folder."""
-    present = [name for name in USUAL_SETS if (folder / f"{name}.bin").exists()]
-    names = [name.strip() for name in (targets or "").split(",") if name.strip()] or present or USUAL_SETS
-    sets = [read_pairs(path) for path in dict.fromkeys(find_pairs(name, folder) for name in names)]
-    if len({pairs.path.stem for pairs in sets}) < len(sets):
-        raise FacemillError(f"two sets in --target {targets} have the same name; rename one")
-    for pairs in sets:
-        pairs.check_scorable(folds)
-    return sets

@@ -5,6 +5,7 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain, count
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from facemill.datasets.images import Unreadable
 from facemill.datasets.lists import name_key
 from facemill.datasets.names import class_names, packed_people
 from facemill.datasets.sets import Dataset, FileSet
+from facemill.datasets.source_files import source_names
 from facemill.errors import FacemillError, some
 from facemill.terminal import progress
 
@@ -90,6 +92,13 @@ def gather(sources: Sequence[Dataset], same_names: SameNames | None) -> list[Per
     return [person for person in people if person not in merged]
 
 
+def unused_name(name: str, taken: set[str]) -> str:
+    """`name`, or `name (2)` and so on if that is among the `taken`. It is added to them."""
+    free = next(each for each in chain([name], (f"{name} ({n})" for n in count(2))) if each not in taken)
+    taken.add(free)
+    return free
+
+
 def checksum(data: bytes) -> str:
     return hashlib.sha1(data, usedforsecurity=False).hexdigest()[:16]
 
@@ -99,12 +108,17 @@ class Reader:
 
     def __init__(self, sources: Sequence[Dataset]) -> None:
         self._absent: set[Picture] = set()
+        self._names = {source: source_names(source) for source in sources}
         for source in sources:
             for number in progress(range(len(source)), what="finding") if isinstance(source, FileSet) else ():
                 path = source.name(number)
                 # A file that a folder had a moment ago is absent only if it is a dead link or is barred.
                 if not os.access(path, os.R_OK) and (not isinstance(source, FolderSet) or os.path.lexists(path)):
                     self._absent.add(Picture(source, number))
+
+    def source_name(self, picture: Picture) -> str:
+        """Its file, also if it was packed before."""
+        return self._names[picture.source](picture.number)
 
     def read(self, picture: Picture) -> bytes:
         """Raises BadImage for what can be left out."""

@@ -125,7 +125,7 @@ class RecordSet(Dataset):
         self.path = path
         index = cached(self._build, path, path.with_suffix(".idx"), path.with_name("property"))
         self.labels, self.classes = index["labels"], index["classes"]
-        self._keys, self._offsets, self._sizes = index["keys"], index["offsets"], index["sizes"]
+        self.keys, self._offsets, self._sizes = index["keys"], index["offsets"], index["sizes"]
         self._descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
 
@@ -156,7 +156,7 @@ class RecordSet(Dataset):
             raise Unreadable(f"the record {error}") from None
 
     def name(self, index: int) -> str:
-        return f"{self.path} key {self._keys[index]}"
+        return f"{self.path} key {self.keys[index]}"
 
     def aligned(self, index: int) -> bool:
         return True

@@ -77,6 +77,7 @@ class OnnxEmbedder:
         if channels not in (1, 3, None) or too_large:
             raise FacemillError(f"{path} is no face model: it must take one batch of face crops, not {shape}")
         self.convention = self._convention(loaded, pixels or PixelOptions(), grey=channels == 1)
+        self.metadata = {entry.key: entry.value for entry in loaded.metadata_props}
         self.input = OnnxInput(self._source, self._batch, self.image_size, self._channels_last)
 
     def _convention(self, proto: onnx.ModelProto, given: PixelOptions, grey: bool) -> Convention:

@@ -82,7 +82,7 @@ def embed_pairs(
             mine,
             mirror=mirror,
             batch_size=batch_size,
-            what=pairs.path.stem,
+            what=pairs.title,
         )
         for _, raw in batches:
             parts.append(raw)

@@ -20,6 +20,7 @@ from facemill.errors import FacemillError
 from facemill.evaluation.collapse import check_distinguishes
 from facemill.evaluation.embedding import embed_batches, unit
 from facemill.evaluation.models import ModelSource, find_model
+from facemill.evaluation.rates import Threshold
 from facemill.imports import import_object
 from facemill.networks.base import Model, Network
 from facemill.networks.pixels import SCALES_ITSELF, Convention, Numbers, PixelOptions
@@ -50,10 +51,12 @@ class FaceModel:
         batch_size: int = 64,
         *,
         trainable: Callable[[], Model[Network]],
+        threshold: Threshold | None = None,
     ) -> None:
         """`trainable` gives the model behind `embedder`, or raises with the reason that there is none."""
         self.embedder, self.image_size, self.batch_size, self._trainable = embedder, image_size, batch_size, trainable
         self.convention = convention  # what the file is fed; `embedder` itself always takes RGB from 0 to 255
+        self.threshold = threshold  # if the file carries one
 
     @classmethod
     def of(cls, model: Model[Network], engine: Engine) -> "FaceModel":
@@ -134,6 +137,17 @@ class FaceModel:
         return float(a @ b)
 
 
+def _stored_threshold(metadata: dict[str, str], source: ModelSource) -> Threshold | None:
+    """Another program may use the key in its own way, and ours does not hold for other input."""
+    if "threshold" not in metadata or source.pixels != PixelOptions():
+        return None
+    try:
+        return Threshold.parse(metadata["threshold"])
+    except ValueError as error:
+        log.warning("The threshold in %s is not used: %s", printable(source.path), printable(error))
+        return None
+
+
 class Runtime:
     """Where models run. An engine is started only when a model or the launcher needs one."""
 
@@ -196,7 +210,15 @@ class Runtime:
         threads = self.engine.threads if self._launch.size > 1 else 0
         embedder = OnnxEmbedder(source.path, source.image_size, source.pixels, threads, gpu)
         check_distinguishes(embedder, embedder.image_size, source.name, embedder.convention)
-        return FaceModel(embedder, embedder.image_size, embedder.convention, self._batch_size, trainable=trainable)
+        threshold = _stored_threshold(embedder.metadata, source)
+        return FaceModel(
+            embedder,
+            embedder.image_size,
+            embedder.convention,
+            self._batch_size,
+            trainable=trainable,
+            threshold=threshold,
+        )
 
 
 def load(

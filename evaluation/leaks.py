@@ -1,13 +1,15 @@
-"""Whether a model was trained on the people of a holdout that scores it."""
+"""Whether a model was trained on the people of a set that scores it."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from facemill import files
+from facemill.datasets.lists import name_key
 from facemill.datasets.names import held_out_among
+from facemill.datasets.pairs import PairSet
 from facemill.errors import FacemillError, some
 from facemill.terminal import printable
 
@@ -39,11 +41,18 @@ def people_behind(model: Path) -> list[str]:
     return read_people(run_folder_of(model))
 
 
-def leak_warning(pairs: Path, trained_on: Iterable[str], model: str) -> str | None:
-    shared = held_out_among(pairs, trained_on)
+def _named_among(pairs: PairSet, names: Sequence[str]) -> list[str]:
+    """A number names nobody outside its own set."""
+    keys = {name_key(name) for name in names if not name.isdecimal()}
+    return [person for person in dict.fromkeys(origin.person for origin in pairs.origins) if name_key(person) in keys]
+
+
+def leak_warning(pairs: PairSet, trained_on: Sequence[str], model: str) -> str | None:
+    of_holdout = [] if pairs.is_dataset else held_out_among(pairs.path, trained_on)
+    shared = of_holdout or _named_among(pairs, trained_on)
     if not shared:
         return None
     return (
-        f"{model} was trained on {len(shared)} of the people in {pairs} ({printable(some(shared, 3))}), so its score "
-        "there is too high, and no guide to how it does on strangers."
+        f"{model} was trained on {len(shared)} of the people in {pairs.path} ({printable(some(shared, 3))}), so its "
+        "score there is too high, and no guide to how it does on strangers."
     )

@@ -1,16 +1,16 @@
 """The verification protocol and its figures. A pair is accepted when its distance is strictly under the threshold."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from facemill.datasets.pairs import PairSet
 from facemill.evaluation.embedding import lengths, unit
+from facemill.evaluation.intervals import Tally
+from facemill.evaluation.rates import FARS, allowed, far_name
 
 THRESHOLDS = np.arange(0, 4, 0.01)
-FARS = (1e-1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6)
-Z95 = 1.959964
 
 
 def distances(embeddings: np.ndarray, pairs: np.ndarray) -> np.ndarray:
@@ -32,30 +32,23 @@ def _right(distance: np.ndarray, same: np.ndarray) -> np.ndarray:
     return accepted + (~same).sum() - wrongly
 
 
+def _right_in_folds(distance: np.ndarray, same: np.ndarray, folds: int) -> list[np.ndarray]:
+    """Which of each fold's pairs are right, at the first best threshold of the other folds."""
+    return [
+        (distance[test] < THRESHOLDS[_right(distance[train], same[train]).argmax()]) == same[test]
+        for train, test in _folds(len(same), folds)
+    ]
+
+
 def fold_accuracies(distance: np.ndarray, same: np.ndarray, folds: int = 10) -> np.ndarray:
-    """Each fold's accuracy at the first best threshold of the others."""
-    return np.array(
-        [
-            _right(distance[test], same[test])[_right(distance[train], same[train]).argmax()] / len(test)
-            for train, test in _folds(len(same), folds)
-        ]
-    )
+    return np.array([right.mean() for right in _right_in_folds(distance, same, folds)])
 
 
-def deploy_threshold(distance: np.ndarray, same: np.ndarray) -> float:
+def most_accurate_threshold(distance: np.ndarray, same: np.ndarray) -> float:
     """The most accurate threshold over all pairs; the middle one, if several are equally good."""
     right = _right(distance, same)
     best = np.flatnonzero(right == right.max())
     return round(float(THRESHOLDS[best[len(best) // 2]]), 2)
-
-
-def far_name(far: float) -> str:
-    return f"{far:.0e}".replace("-0", "-")
-
-
-def allowed(far: float, impostors: int) -> int:
-    """How many of so many impostors may be accepted at a false accept rate."""
-    return int(far * impostors + 1e-9)
 
 
 def threshold_at(impostors: np.ndarray, far: float) -> float:
@@ -94,13 +87,6 @@ def roc(distance: np.ndarray, same: np.ndarray) -> Roc:
     return Roc(far, tar, float(auc(far, tar)), float(np.interp(1, far + tar, far)))
 
 
-def wilson_interval(share: float, count: int) -> Sequence[float]:
-    """The 95% interval of a proportion. Unlike the folds' deviation, it is not zero at a perfect score."""
-    spread = Z95**2 / count
-    half = np.sqrt(spread * share * (1 - share) + spread**2 / 4)
-    return [float(np.clip((share + spread / 2 + side * half) / (1 + spread), 0, 1)) for side in (-1, 1)]
-
-
 def accuracy_figures(raw: np.ndarray, pairs: PairSet, folds: int = 10) -> dict[str, float]:
     """From the raw embeddings of the distinct images and their mirrors."""
     figures = {"xnorm": float(lengths(raw)[:, pairs.pairs].mean())}
@@ -110,38 +96,29 @@ def accuracy_figures(raw: np.ndarray, pairs: PairSet, folds: int = 10) -> dict[s
     return figures
 
 
-def all_figures(raw: np.ndarray, pairs: PairSet, folds: int = 10) -> dict[str, Any]:
-    """All but `accuracy` and `no_flip` are of the embeddings with the mirror added."""
+def _most_accurate(distance: np.ndarray, same: np.ndarray) -> dict[str, float]:
+    threshold = most_accurate_threshold(distance, same)
+    return both_forms(threshold) | {"far": float((distance[~same] < threshold).mean())}
+
+
+def all_figures(raw: np.ndarray, pairs: PairSet, people: np.ndarray, folds: int = 10) -> dict[str, Any]:
+    """All but `accuracy` and `no_flip` are of the embeddings with the mirror added. `people` are the images'."""
     figures, same = accuracy_figures(raw, pairs, folds), pairs.same
     distance = distances(raw.sum(0), pairs.pairs)
     curve = roc(distance, same)
     rates = {far_name(far): tar_at_far(distance, same, far, folds) for far in FARS}
+    first, second = people[pairs.pairs].T
+    right = Tally.of(first, second, np.concatenate(_right_in_folds(distance, same, folds)), people.max() + 1)
     return {
         **figures,
-        "accuracy_flip_ci95": wilson_interval(figures["accuracy_flip"], len(same)),
+        "accuracy_flip_ci95": right.interval(),
         "fold_accuracies": fold_accuracies(distance, same, folds).tolist(),
         "auc": curve.auc,
         "eer": curve.eer,
         "tar_at_far": {far: rate for far, rate in rates.items() if rate},
-        **both_forms(deploy_threshold(distance, same)),
-        "no_flip": both_forms(deploy_threshold(distances(raw[0], pairs.pairs), same)),
+        **_most_accurate(distance, same),
+        "no_flip": _most_accurate(distances(raw[0], pairs.pairs), same),
         "pairs": len(same),
         "matching_pairs": int(same.sum()),
         "distinct_images": len(pairs.images),
     }
-
-
-class Result(NamedTuple):
-    """One model on one set."""
-
-    model: str
-    pairs: PairSet
-    figures: dict[str, Any]
-    cosines: np.ndarray
-    warnings: list[str]
-
-    def mistakes(self) -> dict[str, np.ndarray]:
-        """The numbers of the pairs that are wrong at the threshold to deploy, worst first."""
-        order = np.argsort(self.cosines, kind="stable")
-        same, accepted = self.pairs.same[order], self.cosines[order] > self.figures["threshold_cosine"]
-        return {"false_matches": order[accepted & ~same][::-1], "false_non_matches": order[same & ~accepted]}

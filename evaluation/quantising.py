@@ -57,7 +57,7 @@ def _measure(proto: onnx.ModelProto, path: Path, sets: list[PairSet]) -> Measure
     embedder, known, accuracies = OnnxEmbedder(path, proto=proto), dict[bytes, np.ndarray](), {}
     for pairs in sets:
         raw = embed_pairs(pairs, embedder, embedder.image_size, World(), known, mirror=False)[0]
-        accuracies[pairs.path.stem] = float(fold_accuracies(distances(raw, pairs.pairs), pairs.same).mean())
+        accuracies[pairs.title] = float(fold_accuracies(distances(raw, pairs.pairs), pairs.same).mean())
     return Measured(proto.ByteSize(), _speed(embedder, sets[0]), accuracies, unit(np.concatenate(list(known.values()))))
 
 

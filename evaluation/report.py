@@ -1,26 +1,20 @@
 """Verification results as one HTML page that needs no other file."""
 
-import base64
 import io
-from importlib import resources
 from typing import Any
 
-import jinja2
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-from facemill.datasets.images import encode
-from facemill.evaluation.metrics import Result, roc
-from facemill.terminal import printable
+from facemill.evaluation.metrics import roc
+from facemill.evaluation.pages import data_uri, face_uri, render_page, resource
+from facemill.evaluation.pairings import Scored
+from facemill.evaluation.rates import far_name
+from facemill.evaluation.results import Comparison, Result, counted
 
-WORST = 12  # pairs shown of each kind
 SAME, DIFFERENT = "#1f77b4", "#e0801f"
 STYLE = {"font.size": 9, "axes.spines.top": False, "axes.spines.right": False, "svg.hashsalt": "facemill"}
-
-
-def _uri(kind: str, data: bytes) -> str:
-    return f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
 
 
 def _axes(xlabel: str, ylabel: str) -> Any:
@@ -34,7 +28,7 @@ def _axes(xlabel: str, ylabel: str) -> Any:
 def _picture(axes: Any) -> str:
     data = io.BytesIO()
     axes.figure.savefig(data, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
-    return _uri("svg+xml", data.getvalue())
+    return data_uri("svg+xml", data.getvalue())
 
 
 def _roc(results: list[Result], shown: Result) -> str:
@@ -53,11 +47,12 @@ def _roc(results: list[Result], shown: Result) -> str:
 
 
 def _histogram(result: Result) -> str:
-    axes = _axes("Cosine", "Pairs")
-    bins = np.linspace(min(-0.3, result.cosines.min()), 1.0001, 66)
+    axes = _axes("Cosine without the mirror", "Listed pairs")
+    cosines = result.served_cosines
+    bins = np.linspace(min(-0.3, cosines.min()), 1.0001, 66)
     for kind, colour, label in ((~result.pairs.same, DIFFERENT, "different"), (result.pairs.same, SAME, "same")):
-        axes.hist(result.cosines[kind], bins, histtype="stepfilled", color=colour, alpha=0.7, label=label)
-    axes.axvline(result.figures["threshold_cosine"], color="black", ls="--", lw=1, label="threshold")
+        axes.hist(cosines[kind], bins, histtype="stepfilled", color=colour, alpha=0.7, label=label)
+    axes.axvline(result.point.threshold, color="black", ls="--", lw=1, label="to deploy")
     axes.legend(frameon=False, ncols=3, loc="lower center", bbox_to_anchor=(0.5, 1), columnspacing=1)
     return _picture(axes)
 
@@ -71,25 +66,41 @@ def _folds(result: Result) -> str:
     return _picture(axes)
 
 
-def _worst(result: Result, wrong: np.ndarray) -> dict[str, Any]:
-    def faces(pair: int) -> list[str]:
-        return [_uri("jpeg", encode(result.pairs.decode(index, (112, 112)), 85)) for index in result.pairs.pairs[pair]]
+def _pictured(result: Result, wrong: Scored) -> list[dict[str, Any]]:
+    pairs = result.pairs
+    return [
+        {
+            "cosine": cosine,
+            "faces": [face_uri(pairs.decode(index, (112, 112))) for index in images],
+            "names": [pairs.name(index) for index in images],
+        }
+        for *images, cosine in zip(*wrong, strict=True)
+    ]
 
-    shown = [{"number": pair + 1, "cosine": result.cosines[pair], "faces": faces(pair)} for pair in wrong[:WORST]]
-    return {"count": len(wrong), "shown": shown}
+
+def _details(result: Result, results: list[Result]) -> dict[str, Any]:
+    return {
+        "result": result,
+        "charts": {"ROC": _roc(results, result), "Scores": _histogram(result), "Accuracy by fold": _folds(result)},
+        "false_accepts": _pictured(result, result.point.worst_accepts),
+        "false_rejects": _pictured(result, result.point.worst_rejects),
+    }
 
 
-def render(results: dict[str, list[Result]]) -> str:
-    """`results` has each set's results, one for each model. The details are of a set's best model."""
-    sections = []
+def render(
+    results: dict[str, list[Result]], comparisons: dict[str, list[Comparison]], settings: list[list[str]]
+) -> str:
+    """`results` has each set's results, one for each model. `settings` is a table of how their runs differ."""
     with matplotlib.rc_context(STYLE):
-        for name, scored in results.items():
-            best = max(scored, key=lambda result: result.figures["accuracy_flip"])
-            charts = {"ROC": _roc(scored, best), "Scores": _histogram(best), "Accuracy by fold": _folds(best)}
-            mistakes = {kind: _worst(best, wrong) for kind, wrong in best.mistakes().items()}
-            sections.append({"name": name, "results": scored, "best": best, "charts": charts, "mistakes": mistakes})
-    template = resources.files("facemill.evaluation").joinpath("report.html").read_text(encoding="utf-8")
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.filters |= {"percent": "{:.2%}".format, "cosine": "{:.3f}".format, "count": "{:,}".format}
-    environment.filters["text"] = printable
-    return environment.from_string(template).render(sections=sections)
+        sections = [
+            {
+                "name": name,
+                "results": scored,
+                "warnings": list(dict.fromkeys(warning for result in scored for warning in result.warnings)),
+                "comparisons": comparisons[name],
+                "details": [_details(result, scored) for result in scored],
+            }
+            for name, scored in results.items()
+        ]
+    template = resource("facemill.evaluation", "report.html")
+    return render_page(template, sections=sections, settings=settings, counted=counted, far_name=far_name)

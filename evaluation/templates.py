@@ -10,7 +10,8 @@ import numpy as np
 from facemill.datasets.lists import join_path, read_rows, whole_number
 from facemill.errors import FacemillError, some
 from facemill.evaluation.embedding import unit
-from facemill.evaluation.metrics import FARS, allowed, far_name, threshold_at
+from facemill.evaluation.metrics import threshold_at
+from facemill.evaluation.rates import FARS, allowed, far_name
 
 SCORE_ELEMENTS = 1 << 24  # of the table of scores held at a time
 LARGEST_NUMBER = 1e6  # of a landmark or a score

@@ -57,6 +57,7 @@ def test_nothing_is_written_if_too_much_is_lost(faces, trained, tmp_path, monkey
         ({"quantise": "int8"}, "needs --calibrate"),
         ({"quantise": "fp16"}, "lfw"),
         ({"max_loss": 0.1}, "--max-loss has no effect without --quantise"),
+        ({"far": 0.1}, "--far has no effect without --threshold-from"),
     ],
 )
 def test_quantising_needs_its_data(trained, tmp_path, monkeypatch, options, said):

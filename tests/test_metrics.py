@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.stats import binomtest
 from sklearn.model_selection import KFold
 
 from facemill.evaluation import identification, metrics, templates
@@ -31,7 +30,7 @@ def test_accuracy(scored, folds):
         expected.append(np.mean((distance[test] < best) == same[test]))
     assert metrics.fold_accuracies(distance, same, folds) == pytest.approx(expected)
     rights = [np.sum((distance < threshold) == same) for threshold in np.arange(0, 4, 0.01)]
-    assert rights[round(metrics.deploy_threshold(distance, same) * 100)] == max(rights)
+    assert rights[round(metrics.most_accurate_threshold(distance, same) * 100)] == max(rights)
 
 
 @given(scored_pairs(), st.sampled_from([0.1, 0.01]))
@@ -62,12 +61,6 @@ def test_auc_and_eer(scored):
     assert curve.eer == pytest.approx(far0 + (far1 - far0) * (frr0 - far0) / (frr0 - far0 + far1 - frr1))
 
 
-@pytest.mark.parametrize(("right", "count"), [(5967, 6000), (20, 20), (0, 10)])
-def test_interval(right, count):
-    expected = binomtest(right, count).proportion_ci(method="wilson")
-    assert metrics.wilson_interval(right / count, count) == pytest.approx(expected, abs=1e-6)
-
-
 @given(seed=st.integers(0, 999))
 def test_template_scores_and_rates(seed):
     random = np.random.default_rng(seed)
@@ -91,7 +84,7 @@ def test_identification(seed):
     mates = np.where(np.arange(60) % 2, random.integers(9, size=60), -1)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(identification, "BLOCK", 7)
-        search = identification.Search(probes, gallery, mates)
+        search = identification.Search(probes, mates, gallery, np.arange(9))
         search.add(distractors)
     figures, scores = search.figures(), probes @ np.vstack([gallery, distractors]).T
     mated = [(row[mate], sum(row >= row[mate])) for row, mate in zip(scores, mates, strict=True) if mate >= 0]

@@ -110,8 +110,8 @@ def note_people(settings: Settings, dataset: Dataset, validation: dict[str, Pair
     if everyone != recorded or (everyone and not (root / leaks.PEOPLE).exists()):
         files.write_json(root / leaks.PEOPLE, everyone)
     for pairs in validation.values():
-        of_the_start = leaks.leak_warning(pairs.path, inherited, f"The starting model {settings.pretrained}")
-        if warning := of_the_start or leaks.leak_warning(pairs.path, everyone, "This run's model"):
+        of_the_start = leaks.leak_warning(pairs, inherited, f"The starting model {settings.pretrained}")
+        if warning := of_the_start or leaks.leak_warning(pairs, everyone, "This run's model"):
             log.warning("%s", warning)
 
 

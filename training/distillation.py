@@ -15,6 +15,7 @@ from facemill.training.state import State
 from facemill.training.teacher import Teacher
 from facemill.training.tiles import TINY
 
+SOFTENING = 0.05  # under this distance, which rounding alone may give, the pull of the hold fades
 RECENT_IMAGES = 640  # after so many more, an image's weight in the moments has fallen to 1/e
 
 
@@ -55,12 +56,13 @@ class Distillation(ABC):
 
 
 class Hold(Distillation):
-    """An image's loss is |u - g|^2, so old and new embeddings stay close to each other too."""
+    """An image's loss is the distance |u - g|. Under its square, the images that were fine would drift more."""
 
     name = "hold"
 
     def _compare(self, u: Array, g: Array) -> tuple[Array, Array]:
-        return self.arrays.row_dot(u - g, u - g), 2 * (u - g)
+        distances = self.arrays.math.sqrt(self.arrays.row_dot(u - g, u - g) + SOFTENING**2)
+        return distances - SOFTENING, (u - g) / distances.reshape(-1, 1)
 
 
 class Teaching(Distillation):

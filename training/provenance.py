@@ -1,6 +1,7 @@
 """The run behind a model file: the checkpoint that holds the same weights, its settings and its scores."""
 
 import json
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,8 +14,10 @@ from facemill.training import folder, store
 from facemill.training.extensions import EXTENSIBLE
 from facemill.training.record import OF_THE_JOB
 from facemill.training.state import Json
+from facemill.training.upgrade import upgraded_config
 
 NAMING_FILES = ("val_targets", "best_target")
+TRAINED_FROM = ("dataset", "pretrained")
 
 
 def checkpoint_of(source: ModelSource) -> Path | None:
@@ -44,18 +47,35 @@ def _scores(root: Path, step: int) -> dict[str, dict[str, float]]:
     return scores
 
 
+def _run_of(source: ModelSource) -> tuple[Path, int, dict[str, Json]] | None:
+    """Its folder, step and config."""
+    if not (checkpoint := checkpoint_of(source)):
+        return None
+    root, record = checkpoint.parent.parent, store.read_saved(checkpoint, arrays=False).record
+    return root, record["step"], record["config"] or folder.read_config(root)
+
+
+def differing_settings(sources: Sequence[ModelSource]) -> dict[str, dict[str, Json]]:
+    """Among the models that are from runs: each setting in which they differ, with each model's value."""
+    runs = {source.name: run for source in sources if (run := _run_of(source))}
+    configs = {name: upgraded_config(config) for name, (_, _, config) in runs.items()}
+    values = {name: config.get("given", {}) | config | {"step": runs[name][1]} for name, config in configs.items()}
+    compared = [*(name for name in FIELDS if name not in OF_THE_JOB or name in TRAINED_FROM), "ranks", "step"]
+    table = {key: {name: each.get(key) for name, each in values.items()} for key in compared}
+    return {key: row for key, row in table.items() if len({json.dumps(each) for each in row.values()}) > 1}
+
+
 def describe_run(source: ModelSource) -> dict[str, Json]:
     """What an export says of its run. It names no path and no person, since the file will be handed on."""
-    if not (checkpoint := checkpoint_of(source)):
+    if not (run := _run_of(source)):
         return {}
-    root, record = checkpoint.parent.parent, store.read_saved(checkpoint, arrays=False).record
-    config = record["config"] or folder.read_config(root)
+    root, step, config = run
     shown = (name for name in FIELDS if name in config and name not in (*OF_THE_JOB, *NAMING_FILES))
     settings = {name: config[name] for name in shown}
     settings |= {name: without_place(settings[name]) for name in EXTENSIBLE if settings.get(name)}
     settings |= {name: Path(config[name]).name for name in ("pretrained", "teacher") if config.get(name)}
     return {
         "settings": settings | {"ranks": config.get("ranks")},
-        "step": record["step"],
-        "scores": _scores(root, record["step"]),
+        "step": step,
+        "scores": _scores(root, step),
     }

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from facemill.default import Settings
 from facemill.engines.buckets import Layout
 from facemill.networks.params import read_params
 from facemill.networks.symbol import read_symbol
@@ -27,6 +28,8 @@ LATER_SETTINGS = {
     "augment": None,
     "hold": 0.0,
     "teacher": None,
+    "teacher_weight": Settings.teacher_weight,
+    "betas": list(Settings.betas),
 }
 LATER_IDENTITY = {"--optimizer": "sgd", "--sub-centres": 1, "--drop-path": 0.0}
 
