@@ -62,7 +62,7 @@ DATASETS = {
 # fine-tune was not held.
 DEFAULTS_EDITION = 2
 
-HOLD = 5.0  # of a fine-tune
+HOLD = 3.0  # of a fine-tune
 
 # `--dataset demo`, the default, draws its own faces and changes these defaults.
 DEMO = {"network": "tiny", "batch_size": 32, "epochs": 6, "verify_start": 0, "log_every": 50}

@@ -13,7 +13,7 @@ COMMANDS = {
     "ijb": "facemill.evaluation.ijb",
     **{
         name: f"facemill.commands.{name}"
-        for name in ("identify", "embed", "export", "pack", "pairs", "inspect", "doctor")
+        for name in ("identify", "embed", "export", "clean", "pack", "pairs", "inspect", "doctor")
     },
 }
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from facemill.commands.common import EXISTING, OUTPUT_FOLDER, crop_options, depth_option, overwrite_option
+from facemill.commands.common import EXISTING, FILE, OUTPUT_FOLDER, crop_options, depth_option, overwrite_option
 from facemill.datasets.align import SIZE
 from facemill.datasets.holdout import HOLDOUT
 from facemill.datasets.names import LABELS
@@ -50,6 +50,7 @@ def _report(summary: Summary, output: Path) -> Iterator[str]:
 @click.command("pack")
 @click.argument("sources", type=EXISTING, nargs=-1, required=True)
 @click.option("-o", "--output", type=OUTPUT_FOLDER, required=True, help="The folder to write train.rec into.")
+@click.option("--fixes", type=FILE, help="A findings.tsv from facemill clean, to apply.")
 @click.option("--holdout", type=click.IntRange(0), default=0, help="Keep this many people out, as a validation set.")
 @click.option("--seed", type=click.IntRange(0), default=0, help="Decides who is held out, and the pairs.")
 @click.option("--keep-holdout", type=EXISTING, multiple=True, metavar="PACKED", help="Keep this packed set's holdout.")

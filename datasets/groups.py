@@ -6,15 +6,14 @@ from pathlib import Path
 
 from facemill.datasets.lists import folded, name_key, read_rows
 from facemill.datasets.pairs import PairSet
+from facemill.datasets.tables import spreadsheet_key
 from facemill.errors import FacemillError, some
 
 MOST_GROUPS = 100
 
 
 def _key(name: str) -> str:
-    """A spreadsheet drops the zeros in front of a number."""
-    key = name_key(name.replace("\\", "/"))
-    return key.lstrip("0") or "0" if key.isdecimal() else key
+    return spreadsheet_key(name_key(name.replace("\\", "/")))
 
 
 def _row(fields: list[str]) -> tuple[str, str]:

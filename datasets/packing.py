@@ -11,6 +11,7 @@ from facemill.datasets.boxes import check_boxes
 from facemill.datasets.cropping import Cropping, Note
 from facemill.datasets.detection import Detector
 from facemill.datasets.earlier import read_holdouts
+from facemill.datasets.fixes import apply_fixes
 from facemill.datasets.folders import FolderSet, SameNames
 from facemill.datasets.holding import Held, hold_out
 from facemill.datasets.holdout import HELD_IMAGES, HELD_OUT, HOLDOUT
@@ -38,6 +39,7 @@ class Options:
     detector: Path | None = None
     resize: bool = False
     same_names: SameNames | None = None
+    fixes: Path | None = None
     holdout: int = 0  # people, at least
     seed: int = 0
     keep_holdout: Sequence[Path] = ()  # packed folders, beyond the output and the sources
@@ -165,6 +167,12 @@ def pack(sources: Sequence[Dataset], folder: Path, how: Options) -> Summary:
             )
         cropping = Cropping(reader, cropper, not_aligned)
         cropping.left_out += [each for s in sources if isinstance(s, FolderSet) for each in s.left_out.items()]
+        if how.fixes:
+            fixed = apply_fixes(how.fixes, everybody, reader)
+            everybody = fixed.people
+            remarks.append(fixed.remark)
+            for picture in fixed.dropped:
+                cropping.leave_out(picture, f"dropped by {how.fixes.name}")
         held = _hold_out(everybody, sources, folder, building, cropping, how)
         counts = _write_training_set([each for each in everybody if each not in held.people], held, building, cropping)
         _refuse_loss(folder, sum(counts), cropping)

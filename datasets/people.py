@@ -5,7 +5,7 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, count
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
@@ -47,6 +47,14 @@ class Person:
 
     def pictures(self) -> Iterator[Picture]:
         return (Picture(source, number) for source, images in self.parts for number in images.tolist())
+
+
+def class_titles(source: Dataset) -> list[str]:
+    """What to call each class to a user: its folder or its label, in the source that it first came from."""
+    table = packed_people(source)
+    titles = [table[label].name if label in table else str(label) for label in source.classes.tolist()]
+    taken: set[str] = set()
+    return [unused_name(title, taken) for title in titles]
 
 
 def _people_of(source: Dataset) -> Iterator[Person]:
@@ -94,7 +102,9 @@ def gather(sources: Sequence[Dataset], same_names: SameNames | None) -> list[Per
 
 def unused_name(name: str, taken: set[str]) -> str:
     """`name`, or `name (2)` and so on if that is among the `taken`. It is added to them."""
-    free = next(each for each in chain([name], (f"{name} ({n})" for n in count(2))) if each not in taken)
+    free, numbers = name, count(2)
+    while free in taken:
+        free = f"{name} ({next(numbers)})"
     taken.add(free)
     return free
 

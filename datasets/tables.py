@@ -7,10 +7,17 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from facemill import files
+from facemill.datasets.lists import folded
 from facemill.errors import FacemillError
 
 SEPARATORS = "\t;,|"
 TITLE_LINES = 20  # the row of titles is among the first so many
+
+
+def spreadsheet_key(name: str) -> str:
+    """What a name shares with its spellings in a table. A spreadsheet drops the zeros in front of a number."""
+    key = folded(name.encode(errors="backslashreplace").decode()).strip()
+    return key.lstrip("0") or "0" if key.isdecimal() else key
 
 
 def _titles(line: str, separator: str) -> list[str]:

@@ -17,7 +17,7 @@ from facemill.datasets.sources import open_dataset
 from facemill.engines.arrays import Update
 from facemill.engines.world import World
 from facemill.settings import complete, resolve
-from facemill.training.distillation import RECENT_IMAGES, Hold, Teaching
+from facemill.training.distillation import RECENT_IMAGES, SOFTENING, Hold, Teaching
 from facemill.training.objective import Step
 from facemill.training.teacher import Teacher
 
@@ -60,7 +60,14 @@ def test_losses_and_gradients_match_autograd(engine, kind, seed):
         raw, g = torch.tensor(raw, requires_grad=True), torch.tensor(teacher(images)).double()
         u = normalize(raw)
         earlier.append((u.detach(), g))
-        loss = 3 * ((u - g).square().sum(1) if kind is Hold else dense_teaching(u, g, earlier)).mean()
+        loss = (
+            3
+            * (
+                ((u - g).square().sum(1) + SOFTENING**2).sqrt() - SOFTENING
+                if kind is Hold
+                else dense_teaching(u, g, earlier)
+            ).mean()
+        )
         loss.backward()
         assert ops.numpy(figures["loss"]).item() == pytest.approx(loss.item(), rel=1e-5)
         assert_same({"gradient": ops.numpy(found)}, {"gradient": raw.grad.numpy()}, 1e-4)

@@ -7,7 +7,7 @@ from support import ROOT
 SCRIPTS = ("evaluation/verification.py", "evaluation/ijb.py")
 LAYERS = [
     ("train", "commands", *SCRIPTS),
-    ("callbacks",),
+    ("callbacks", "cleaning"),
     ("training",),
     ("settings", "default"),
     ("evaluation",),

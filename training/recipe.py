@@ -8,7 +8,7 @@ from facemill.default import VIT_EPOCHS, VIT_WARMUP, Settings
 from facemill.settings import is_vit, preset_of
 
 RATE = 0.1
-FINE_TUNING_SLOWDOWN = 10
+FINE_TUNING_SLOWDOWN, HELD_SLOWDOWN = 10, 5
 EPOCHS = 20
 FINE_TUNING_EPOCHS = 4
 CLIP_NORM = 5.0
@@ -126,7 +126,10 @@ def plan(
         small = (classes < FEW_CLASSES or steps < FEW_STEPS) and settings.start_step is None
         scale = min(SCALE, max(16.0, float(round(3 * math.log2(classes))))) if small else SCALE
         ramp = min(total, 5000 * batch) if small and not fine_tuning else 0
-    rate = (usual_rate / FINE_TUNING_SLOWDOWN if fine_tuning else usual_rate) * (factor if sgd else 1)
+    rate = usual_rate
+    if fine_tuning:
+        rate /= HELD_SLOWDOWN if settings.hold and sgd else FINE_TUNING_SLOWDOWN
+    rate *= factor if sgd else 1
     if vit:
         warmup = int(total * VIT_WARMUP)
     if before:
