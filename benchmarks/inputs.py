@@ -11,6 +11,7 @@ from facemill.datasets.images import encode
 from facemill.datasets.pairs import write_pairs
 from facemill.datasets.synthetic import draw_face
 from facemill.default import NETWORKS
+from facemill.evaluation.embedding import unit
 from facemill.networks import backbones
 from facemill.networks.checkpoint import save_model
 
@@ -51,9 +52,27 @@ def pairs(root: Path, count: int) -> Path:
 
 
 @cache
-def model(root: Path, network: str) -> str:
-    save_model(root / network, backbones.initialise(backbones.build(network, NETWORKS[network]), 0))
-    return f"{root / network},0"
+def model(root: Path, network: str, size: int = 0) -> str:
+    prefix = root / f"{network}{size or ''}"
+    save_model(prefix, backbones.initialise(backbones.build(network, size or NETWORKS[network]), 0))
+    return f"{prefix},0"
+
+
+def embeddings(people: np.ndarray) -> np.ndarray:
+    """Of 512 numbers, with a cosine of about 0.5 between two of one person."""
+    distinct, places = np.unique(people, return_inverse=True)
+    centres = np.stack([np.random.default_rng(person).standard_normal(512, np.float32) for person in distinct])
+    noise = np.random.default_rng([*people[:1], len(people), 1]).standard_normal((len(people), 512), np.float32)
+    return unit(centres[places] + noise)
+
+
+def noisy_list(root: Path, count: int) -> Path:
+    """Image n is of person n // 10, and has a random label one time in twenty."""
+    folder, random = photos(root, 200), np.random.default_rng(0)
+    labels = np.where(random.random(count) < 0.05, random.integers(count // 10, size=count), np.arange(count) // 10)
+    lines = (f"{index % 4}/{index % 50}.jpg {label}\n" for index, label in enumerate(labels))
+    (path := folder / f"noisy{count}.lst").write_text("".join(lines))
+    return path
 
 
 def many_records(root: Path, count: int) -> Path:

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import click
+import inputs
 import numpy as np
 import psutil
 
@@ -116,6 +117,37 @@ def ijb(folder: Path) -> None:
     for indexes in np.array_split(np.arange(len(protocol.names)), len(protocol.names) // 64):
         protocol.pool(sums, indexes.tolist(), random.random((len(indexes), 512), np.float32) - 0.5)
     print(templates.true_accept_rates(templates.score_pairs(sums, protocol.pairs), protocol.same))
+
+
+@main.command("all-pairs")
+@click.option("--images", type=int)
+def all_pairs(images: int) -> None:
+    """The threshold to deploy with its intervals, on random embeddings of ten images a person."""
+    from facemill.evaluation.deploying import Protocol
+    from facemill.evaluation.pairings import AllPairs
+
+    people = np.arange(images) // 10
+    vectors = np.concatenate([inputs.embeddings(part) for part in np.array_split(people, images // 1000)])
+    print("measuring")
+    print("measured", Protocol(AllPairs(people)).measure(vectors).figures())
+
+
+@main.command(context_settings={"ignore_unknown_options": True})
+@click.argument("arguments", nargs=-1)
+def clean(arguments: tuple[str, ...]) -> None:
+    """The whole command on `inputs.noisy_list`, with random embeddings in place of decoding and the network."""
+    from facemill.cleaning.prints import BLOCK, Images, Printer
+    from facemill.commands.clean import command
+
+    def embed(printer: Printer, _: Images, indexes: np.ndarray) -> np.ndarray:
+        block = np.zeros(BLOCK, printer.type)
+        filled, random = block[: len(indexes)], np.random.default_rng(indexes[0])
+        filled["vector"], filled["length"] = inputs.embeddings(indexes // 10), 1 + random.random(len(indexes))
+        filled["thumbnail"] = random.integers(256, size=filled["thumbnail"].shape, dtype=np.uint8)
+        return block
+
+    Printer._embed = embed
+    command.main(arguments, standalone_mode=False)
 
 
 @main.command("no-waiting")

@@ -125,6 +125,20 @@ def train(bench: Bench) -> None:
 
 
 @group
+def teacher(bench: Bench) -> None:
+    """y1 with a y1 as its teacher, beside y1 alone. Augmented images miss the teacher's cache."""
+    flags = {"dataset": inputs.packed(bench.root, 100), "network": "y1", "batch_size": bench.batch, "log_every": 1}
+    taught = {"teacher": inputs.model(bench.root, "y1")}
+    for engine in bench.engines:
+        alone, cached, running = (
+            measure(facemill("train", engine=engine, models_root=bench.fresh(), **flags, **more), bench.steps)
+            for more in ({}, taught, taught | {"augment_cutout": 1})
+        )
+        for how, timing in (("cached", cached), ("running", running)):
+            bench.add(f"train y1 with a {how} teacher", engine, timing, ("alone", alone), bench.batch)
+
+
+@group
 def sharing(bench: Bench) -> None:
     """The slower of two jobs on the same cores, against one alone. A timed stretch spans several turns."""
 
@@ -223,6 +237,22 @@ def _verify_in_training(bench: Bench, engine: str, pairs: int, peer: Any) -> Non
     line = facemill("train", dataset=inputs.packed(bench.root, 100), engine=engine, models_root=bench.fresh(), **flags)
     ours = measure(mpirun(bench.ranks[-1], line), until="XNorm").between("Iter:", "XNorm")
     bench.add(f"verify y1 in training, {pairs:,} pairs, {bench.ranks[-1]} ranks", engine, ours, peer, 0, "fp32")
+
+
+@group
+def all_pairs(bench: Bench) -> None:
+    for images in bench.pick(5000, 50_000):
+        timing = measure(script("parts.py", "all-pairs", images=images)).between("measuring", "measured")
+        bench.add(f"all pairs of {images:,} images, without the network", "", timing)
+
+
+@group
+def clean(bench: Bench) -> None:
+    for images in bench.pick(100_000, 1_000_000):
+        flags = {"model": inputs.model(bench.root, "tiny", 512), "output": bench.fresh()}
+        timing = measure(script("parts.py", "clean", inputs.noisy_list(bench.root, images), **flags))
+        bench.add(f"clean {images:,} images, without the network", "", timing)
+        shutil.rmtree(flags["output"])
 
 
 @group

@@ -9,7 +9,7 @@ from scipy.sparse import coo_array, csgraph
 
 from facemill.cleaning.copies import find_duplicates, find_shared_images
 from facemill.cleaning.faces import Faces, members
-from facemill.cleaning.labels import NOBODY, find_mixed, find_shared_people, find_splits, judge_faces
+from facemill.cleaning.labels import NOBODY, find_mixed, find_shared_people, find_splits, judge_faces, unmixed
 from facemill.cleaning.quality import find_poor
 from facemill.datasets.fixes import DROP, DROP_PERSON, MERGE, MIXED, MOVE
 from facemill.datasets.pairs import PairSet
@@ -34,6 +34,7 @@ class Finding:
     in_set: tuple[PairSet, int] | None = None
     own_examples: Sequence[int] = ()
     other_examples: Sequence[int] = ()
+    rejected: bool = False
 
 
 class Checks:
@@ -49,14 +50,12 @@ class Checks:
             replace(self._all, images=usable[~self._poor], labels=self._all.labels[~self._poor])
         )
         self.verdicts = judge_faces(faces)
-        self.evidence, self.labels = self.verdicts.evidence, self.verdicts.right.copy()
-
-        self.mixed, taken = list(find_mixed(faces, self.verdicts)), set(names)
+        self.evidence, self.mixed = self.verdicts.evidence, list(find_mixed(faces, self.verdicts))
+        self.labels, taken = unmixed(faces, self.verdicts.right, self.mixed), set(names)
+        self.names += [unused_name(names[faces.labels[mixed.first[0]]], taken) for mixed in self.mixed]
         self._in_second = np.zeros(len(faces), bool)
         for mixed in self.mixed:
-            self.labels[mixed.first] = faces.labels[mixed.first]  # the second person may have outvoted them
-            self._in_second[mixed.second], self.labels[mixed.second] = True, len(self.names)
-            self.names.append(unused_name(names[faces.labels[mixed.second[0]]], taken))
+            self._in_second[mixed.second] = True
         splits = find_splits(faces, self.labels, self.evidence)
         links = np.array([split[:2] for split in splits], int).reshape(-1, 2).T
         graph = coo_array((np.ones(len(splits)), links), (len(self.names),) * 2)
@@ -70,8 +69,8 @@ class Checks:
 
     @cached_property
     def _examples(self) -> dict[int, list[int]]:
-        """Each person's most typical images, of those that keep their label."""
-        labels = np.where(self.labels == self.faces.labels, self.labels, NOBODY)
+        """Each person's most typical images, of those that stay in their folder or are its second person's."""
+        labels = np.where((self.labels == self.faces.labels) | self._in_second, self.labels, NOBODY)
         typical = (group[np.argsort(-self.verdicts.own[group])[:EXAMPLES]] for group in members(labels))
         return {int(labels[group[0]]): self.faces.images[group].tolist() for group in typical}
 
@@ -88,7 +87,7 @@ class Checks:
         faces, verdicts = self.faces, self.verdicts
         wrong = np.flatnonzero((self.merged != self._identities[faces.labels]) & ~self._in_second)
         for face in wrong[np.argsort(verdicts.own[wrong], kind="stable")]:
-            right, examples = self.labels[face], self._of(faces.labels[face])
+            right, examples = self._homes.get(self.labels[face], self.labels[face]), self._of(faces.labels[face])
             finding = Finding(
                 "mislabelled", [int(faces.images[face])], float(verdicts.doubt[face]), DROP, own_examples=examples
             )
@@ -109,7 +108,7 @@ class Checks:
                 MOVE,
                 self.names[home],
                 own_examples=self._of(person),
-                other_examples=self._of(home),
+                other_examples=self._of(home) if home != new else [],
             )
 
     def _split_people(self) -> Iterator[Finding]:
@@ -139,7 +138,11 @@ class Checks:
         for face, original, correlation in find_shared_images(self.faces, prints, self.evidence):
             yield Finding("leak", [int(self.faces.images[face])], correlation, DROP, in_set=(pairs, original))
         for person, image, cosine in find_shared_people(self.faces, self.labels, prints, self.evidence):
-            if own := self._of(person):
+            if person >= self.faces.people:  # who has no name yet
+                yield Finding(
+                    "leak", self.faces.images[self.labels == person].tolist(), cosine, DROP, in_set=(pairs, image)
+                )
+            elif own := self._of(person):
                 yield Finding("leak", own[:1], cosine, DROP_PERSON, in_set=(pairs, image), own_examples=own[1:])
 
 

@@ -1,5 +1,6 @@
 """Images under the wrong person, two people under one name, and one person under two."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -106,10 +107,35 @@ def _second_person(faces: Faces, group: np.ndarray, evidence: Evidence) -> Mixed
     return Mixed(group[first], group[second], chance) if chance > 0.5 else None
 
 
+def _people_among(faces: Faces, group: np.ndarray, evidence: Evidence) -> list[tuple[np.ndarray, float]]:
+    """Each one's faces, with the chance that they are apart from the rest."""
+    if not (cut := _second_person(faces, group, evidence)):
+        return [(group, 1.0)]
+    parts = (
+        _people_among(faces, side, evidence) if len(side) > 3 else [(side, 1.0)] for side in (cut.first, cut.second)
+    )
+    return [(own, min(chance, cut.chance)) for part in parts for own, chance in part]
+
+
 def find_mixed(faces: Faces, verdicts: Verdicts) -> Iterator[Mixed]:
+    """Whoever has the most faces keeps the name."""
     staying = np.where((verdicts.right == faces.labels) | (verdicts.right == NOBODY), faces.labels, NOBODY)
-    found = (_second_person(faces, group, verdicts.evidence) for group in members(staying, least=2))
-    return filter(None, found)
+    for group in members(staying, least=2):
+        (first, _), *others = sorted(_people_among(faces, group, verdicts.evidence), key=lambda each: -len(each[0]))
+        yield from (Mixed(first, second, chance) for second, chance in others)
+
+
+def unmixed(faces: Faces, right: np.ndarray, all_mixed: list[Mixed]) -> np.ndarray:
+    """The labels in which the n-th second person has the number `faces.people` + n."""
+    labels, people_in = right.copy(), defaultdict[int, dict[int, np.ndarray]](dict)
+    for number, (first, second, _) in enumerate(all_mixed, faces.people):
+        folder = int(faces.labels[first[0]])
+        labels[first], labels[second] = folder, number  # the second may have outvoted the first
+        people_in[folder] |= {folder: first, number: second}
+    for face in np.flatnonzero((labels != faces.labels) & np.isin(labels, list(people_in))):  # moved to such a folder
+        people = people_in[labels[face]]
+        labels[face] = max(people, key=lambda person: unit(faces.vectors(people[person]).sum(0)) @ faces.vectors(face))
+    return labels
 
 
 class Split(NamedTuple):

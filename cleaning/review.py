@@ -3,9 +3,9 @@
 import base64
 import hashlib
 import io
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -15,7 +15,7 @@ import numpy as np
 from facemill import files
 from facemill.cleaning.findings import KINDS, Finding
 from facemill.cleaning.prints import Images
-from facemill.datasets.fixes import COLUMNS, DROP, DROP_PERSON, KEEP, MERGE, MOVE
+from facemill.datasets.fixes import COLUMNS, DROP, DROP_PERSON, KEEP, MERGE, MOVE, Fix, row_key
 from facemill.datasets.images import BadImage
 from facemill.datasets.parallel import ordered_map
 from facemill.evaluation.pages import face_uri, render_page, resource
@@ -69,16 +69,24 @@ class Review:
         return finding.other if finding.original is None else self.path_of(finding.original)
 
     def _rows(self, finding: Finding) -> Iterator[tuple[object, ...]]:
+        """Without the action."""
         other, score = self._other(finding), round(finding.score, 3)
-        return (
-            (finding.kind, self.path_of(image), self.person_of(image), other, score, finding.action)
-            for image in finding.images
-        )
+        return ((finding.kind, self.path_of(image), self.person_of(image), other, score) for image in finding.images)
 
     def table(self) -> Iterator[Sequence[object]]:
         yield COLUMNS
         for finding in self.findings:
-            yield from self._rows(finding)
+            yield from ((*row, KEEP if finding.rejected else finding.action) for row in self._rows(finding))
+
+    def rejecting(self, earlier: Sequence[Fix]) -> "Review":
+        """What was rejected in an earlier table stays so."""
+        kept, findings = {row_key(fix.kind, fix.path, fix.other) for fix in earlier if fix.action == KEEP}, []
+        for finding in self.findings:
+            sides = defaultdict(list)
+            for image in finding.images:
+                sides[row_key(finding.kind, self.path_of(image), self._other(finding)) in kept].append(image)
+            findings += [replace(finding, images=images, rejected=rejected) for rejected, images in sides.items()]
+        return replace(self, findings=findings)
 
     def _face(self, image: int) -> dict[str, str]:
         try:
@@ -107,6 +115,7 @@ class Review:
             "number": number,
             "kind": finding.kind,
             "score": finding.score,
+            "rejected": finding.rejected,
             "proposal": PROPOSALS[finding.action].format(person=person, other=other),
             "strips": [strip for strip in strips if strip[1]],
         }
@@ -130,7 +139,7 @@ class Review:
             if counts[kind]
         ]
         # The page puts the action behind each row, so that there is one way of writing cells.
-        rows = [[finding.action, _as_text([row[:-1] for row in self._rows(finding)])] for finding in self.findings]
+        rows = [[finding.action, finding.rejected, _as_text(list(self._rows(finding)))] for finding in self.findings]
         script = resource("facemill.cleaning", "review.js")
         return render_page(
             resource("facemill.cleaning", "review.html"),

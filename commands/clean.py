@@ -24,13 +24,14 @@ from facemill.commands.common import (
     overwrite_option,
 )
 from facemill.datasets.align import Cropper
+from facemill.datasets.fixes import read_fixes
 from facemill.datasets.images import decode
 from facemill.datasets.pairs import USUAL_SETS, PairSet
 from facemill.datasets.people import Picture, Reader, checksum, class_titles
 from facemill.datasets.sets import Dataset
 from facemill.datasets.sources import check_usable, open_dataset
-from facemill.datasets.targets import open_targets
-from facemill.errors import FacemillError
+from facemill.datasets.targets import find_target, open_images
+from facemill.errors import FacemillError, some
 from facemill.evaluation.faces import FaceModel, Runtime
 from facemill.evaluation.models import find_model
 from facemill.networks.pixels import PixelOptions
@@ -46,11 +47,12 @@ def _check_output(output: Path, dataset: Dataset, overwrite: bool) -> None:
         files.refuse_overwrite(output / name, overwrite)
 
 
-def _validation_sets(against: tuple[str, ...], dataset: Dataset, cropper: Cropper, depth: int | None) -> list[PairSet]:
+def _validation_sets(against: tuple[str, ...], dataset: Dataset) -> list[Path]:
     """Those that are named, or else the usual ones that lie beside the dataset."""
-    folder = dataset.path if dataset.path.is_dir() else dataset.path.parent
-    names = against or [name for name in USUAL_SETS if (folder / f"{name}.bin").exists()]
-    return open_targets(",".join(names), folder, 1, cropper, depth) if names else []
+    folder = dataset.path.resolve().parent
+    if against:
+        return list(dict.fromkeys(find_target(name, folder) for name in against))
+    return [path for name in USUAL_SETS if (path := folder / f"{name}.bin").exists()]
 
 
 def _images_of(dataset: Dataset, reader: Reader, cropper: Cropper) -> Images:
@@ -122,16 +124,29 @@ def command(
     """Find wrong labels, split and mixed people, copies, leaks and non-faces. It changes nothing."""
     dataset, source = open_dataset(dataset_path, person_depth), find_model(model, image_size, pixels)
     _check_output(output, dataset, overwrite)
+    earlier = read_fixes(output / TABLE) if (output / TABLE).exists() else []
     runtime = Runtime(**where)
     world, faces = runtime.world, runtime.open(source)
     if not (align or resize):
         check_usable(dataset, faces.image_size, False, "Pass --align if these are photos")
+    cropper, reader = Cropper(align, detector, resize, faces.image_size), Reader([dataset])
+    images = _images_of(dataset, reader, cropper)
+    sets = [open_images(path, cropper, person_depth) for path in _validation_sets(against, dataset)]
     if world.rank == 0:
         echo_convention(faces.convention)
-    cropper, reader = Cropper(align, detector, resize, faces.image_size), Reader([dataset])
-    images, sets = _images_of(dataset, reader, cropper), _validation_sets(against, dataset, cropper, person_depth)
+        click.echo(
+            f"Looking for leaks into: {printable(some(pairs.path for pairs in sets)) or 'no set; see --against'}"
+        )
 
-    decisive = (source.checksum(), faces.convention.described, faces.image_size, where["precision"], resize)
+    of_detector = detector and checksum(detector.read_bytes())
+    decisive = (
+        source.checksum(),
+        of_detector,
+        faces.convention.described,
+        faces.image_size,
+        where["precision"],
+        resize,
+    )
     printer = Printer(faces, output / CACHE / checksum(repr(decisive).encode()), world)
     prints, others = printer.prints(images), [(pairs, printer.prints(_images_in(pairs, faces))) for pairs in sets]
     world.close()
@@ -143,4 +158,4 @@ def command(
             lambda index: reader.source_name(Picture(dataset, index)),
             lambda index: names[dataset.labels[index]],
         )
-        _write(review, dataset, output)
+        _write(review.rejecting(earlier) if earlier else review, dataset, output)

@@ -24,8 +24,8 @@ from facemill.commands.common import (
 )
 from facemill.datasets.align import Cropper, Remarks
 from facemill.datasets.folders import FolderSet, NumberedFiles, image_paths
-from facemill.datasets.lists import folded
 from facemill.datasets.sets import FileSet
+from facemill.datasets.tables import spreadsheet_key
 from facemill.errors import FacemillError, some
 from facemill.evaluation.embedding import unit
 from facemill.evaluation.faces import Runtime
@@ -79,8 +79,8 @@ def _enrol(images: FileSet, embed: Embed, size: int) -> Gallery:
 def _people_in_gallery(probes: FileSet, gallery: Gallery) -> np.ndarray:
     """For each probe. One who failed to enrol is no stranger, and cannot be found either."""
     places = dict.fromkeys(gallery.failed, UNENROLLED) | {name: place for place, name in enumerate(gallery.people)}
-    places = {folded(name): place for name, place in places.items()} | places
-    found = [places.get(name, places.get(folded(name), NOBODY)) for name in probes.classes.tolist()]
+    places = {spreadsheet_key(name): place for name, place in places.items()} | places
+    found = [places.get(name, places.get(spreadsheet_key(name), NOBODY)) for name in probes.classes.tolist()]
     return np.array(found)[probes.labels]
 
 

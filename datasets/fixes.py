@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,7 +21,6 @@ COLUMNS = ("kind", "path", "person", "other", "score", "action")
 KEEP, DROP, MOVE, MERGE, DROP_PERSON = ACTIONS = ("keep", "drop", "move", "merge", "drop person")
 MIXED = "mixed"  # the one kind of finding whose `other` is a new person
 RECORD = re.compile(r"\.rec key \d+$")
-Owned = tuple[Picture, Person]
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Fix:
 
 
 def read_fixes(path: Path) -> list[Fix]:
-    """Those that are to be carried out. An empty action means keep."""
+    """An empty action means keep."""
     fixes = []
     for place, row in read_titled(path, [column for column in COLUMNS if column != "score"]):
         action = re.sub(r"[-_\s]+", " ", row["action"].lower()) or KEEP
@@ -42,64 +42,87 @@ def read_fixes(path: Path) -> list[Fix]:
             raise FacemillError(f"{place}: {unknown('action', row['action'], ACTIONS)}")
         if action in (MOVE, MERGE) and not row["other"]:
             raise FacemillError(f"{place}: {action} needs a person in the column other")
-        if action != KEEP:
-            fixes.append(Fix(place, row["kind"].lower(), row["path"], row["person"], row["other"], action))
+        fixes.append(Fix(place, row["kind"].lower(), row["path"], row["person"], row["other"], action))
     return fixes
 
 
-def _parts(path: str) -> list[str]:
+class _Found(NamedTuple):
+    picture: Picture
+    person: Person
+    path: str  # absolute
+    key: str  # of the person
+
+
+def _parts(path: str) -> tuple[str, ...]:
     """From the last to the first, in one letter case."""
     spelled = path.replace("\\", "/").encode(errors="backslashreplace").decode()
-    return [folded(part).strip() for part in reversed(spelled.split("/")) if part not in ("", ".", "..")]
+    return tuple(part.strip() for part in reversed(folded(spelled).split("/")) if part not in ("", ".", ".."))
+
+
+def row_key(kind: str, path: str, other: str) -> tuple[object, ...]:
+    """What a finding keeps through a spreadsheet."""
+    return kind, _parts(path), tuple(map(spreadsheet_key, _parts(other)))
 
 
 class _Finder:
-    """Finds a row's picture, though the photos may have moved, and its people, though their names may be mangled."""
+    """Finds a row's pictures, though the photos may have moved, and its people, though their names may be mangled."""
 
     def __init__(self, people: Sequence[Person], reader: Reader, fixes: Sequence[Fix]) -> None:
-        self._reader, wanted = reader, {tuple(_parts(fix.path)[:2]) for fix in fixes}
-        self._pictures = defaultdict[tuple[str, ...], list[Owned]](list)
         self._people = defaultdict[str, list[Person]](list)
-        self._titles: dict[Person, str] = {}
-        taken = defaultdict[Dataset, set[str]](set)
+        self._by_path = {_parts(fix.path): list[_Found]() for fix in fixes}
+        self._by_end = {(_parts(fix.path)[:2], spreadsheet_key(fix.person)): list[_Found]() for fix in fixes}
+        lengths, taken = set(map(len, self._by_path)), defaultdict[Dataset, set[str]](set)
         for person in people:
-            title = unused_name(person.name, taken[person.parts[0][0]])  # as `class_titles` tells namesakes apart
-            self._people[spreadsheet_key(title)].append(person)
-            self._titles[person] = title
+            key = spreadsheet_key(unused_name(person.name, taken[person.parts[0][0]]))  # as in `class_titles`
+            self._people[key].append(person)
             for picture in person.pictures():
-                parts = _parts(os.path.abspath(reader.source_name(picture)))
-                for end in wanted.intersection((tuple(parts[:1]), tuple(parts[:2]))):
-                    self._pictures[end].append((picture, person))
+                parts = _parts(path := os.path.abspath(reader.source_name(picture)))
+                ends = {parts[:length] for length in lengths}
+                for matches in (*map(self._by_path.get, ends), self._by_end.get((parts[:2], key))):
+                    if matches is not None:
+                        matches.append(_Found(picture, person, path, key))
 
-    def _fit(self, fix: Fix, picture: Picture, person: Person) -> tuple[int, bool, bool] | None:
-        """How well it fits the row. A record's key, or the end of a path, counts only under the row's person."""
-        name, parts = os.path.abspath(self._reader.source_name(picture)), _parts(fix.path)
-        shared = len(list(takewhile(lambda pair: pair[0] == pair[1], zip(parts, _parts(name), strict=False))))
-        same_person = spreadsheet_key(self._titles[person]) == spreadsheet_key(fix.person)
-        if not same_person and (shared < len(parts) or RECORD.search(name)):
-            return None
-        return shared, name.endswith(fix.path.lstrip("./")), same_person
+    def _matches(self, fix: Fix) -> list[_Found]:
+        """A record's key, or only the end of a path, counts only under the row's person."""
+        parts, key = _parts(fix.path), spreadsheet_key(fix.person)
+        whole = [each for each in self._by_path[parts] if each.key == key or not RECORD.search(each.path)]
+        if whole or os.path.isdir(os.path.dirname(fix.path.replace("\\", "/"))):  # then the photos have not moved
+            return whole
+        return self._by_end[parts[:2], key]
 
-    def picture(self, fix: Fix) -> Owned | None:
-        fits = [
-            (fit, owned) for owned in self._pictures[tuple(_parts(fix.path)[:2])] if (fit := self._fit(fix, *owned))
-        ]
-        best = [owned for fit, owned in fits if fit == max(each for each, _ in fits)]
-        if len(names := sorted({self._reader.source_name(picture) for picture, _ in best})) > 1:
-            raise FacemillError(f"{fix.place}: {fix.path} may be {names[0]} or {names[1]}")
-        return best[-1] if best else None  # a list may name one file twice
+    def pictures(self, fix: Fix) -> list[_Found]:
+        """Several, if a list names one file several times."""
 
-    def person(self, name: str, source: Dataset, place: str) -> Person | None:
+        def fit(found: _Found) -> tuple[int, bool, bool]:
+            shared = takewhile(lambda pair: pair[0] == pair[1], zip(_parts(fix.path), _parts(found.path), strict=False))
+            return (
+                len(list(shared)),
+                found.path.endswith(fix.path.lstrip("./")),
+                found.key == spreadsheet_key(fix.person),
+            )
+
+        matches = self._matches(fix)
+        best_fit = max(map(fit, matches), default=None)
+        best = [each for each in matches if fit(each) == best_fit]
+        if len(paths := sorted({each.path for each in best})) > 1:
+            raise FacemillError(f"{fix.place}: {fix.path} may be {paths[0]} or {paths[1]}")
+        return best
+
+    def person(self, name: str, source: Dataset | None, fix: Fix) -> Person | None:
         found = self._people[spreadsheet_key(name)]
         found = [each for each in found if any(source is part for part, _ in each.parts)] or found
         found = [each for each in found if each.name == name] or found
         if found[1:]:
-            raise FacemillError(
-                f"{place}: {name} may be {found[0].name} of {found[0].source}, or {found[1].name} of {found[1].source}"
-            )
+            options = " or ".join(f"{each.name} of {each.source}" for each in found[:2])
+            raise FacemillError(f"{fix.place}: {name} may be {options}")
         return found[0] if found else None
 
-    def add(self, name: str, part_of: Person) -> Person:
+    def existing(self, name: str, source: Dataset | None, fix: Fix) -> Person:
+        if person := self.person(name, source, fix):
+            return person
+        raise FacemillError(f"{fix.place}: the sources have nobody called {name}. A spreadsheet may have changed it.")
+
+    def add(self, name: str, part_of: Person) -> None:
         person = Person(
             name,
             name if part_of.stable_name else "",
@@ -107,7 +130,6 @@ class _Finder:
             part_of.packed_before,
         )
         self._people[spreadsheet_key(name)].append(person)
-        return person
 
 
 @dataclass
@@ -129,23 +151,36 @@ class _Plan:
             person = self.merged[person]
         return person
 
-    def take(self, fix: Fix, picture: Picture, person: Person, finder: _Finder) -> None:
+    def take_for_picture(self, fix: Fix, found: _Found, finder: _Finder) -> None:
+        picture = found.picture
         if fix.action == DROP:
             self.dropped.add(picture)
             return
+        if fix.kind == MIXED and not finder.person(fix.other, picture.source, fix):
+            finder.add(fix.other, found.person)
+        other = finder.existing(fix.other, picture.source, fix)
+        if self.moved.setdefault(picture, other) is not other:
+            raise FacemillError(f"{fix.place}: another row moves {fix.path} to {self.moved[picture].name}")
+
+    def take_for_person(self, fix: Fix, source: Dataset | None, finder: _Finder) -> None:
+        person = self.final(finder.existing(fix.person, source, fix))
         if fix.action == DROP_PERSON:
             self.dropped_people.append(person)
-            return
-        other = finder.person(fix.other, picture.source, fix.place)
-        if other is None and fix.kind != MIXED:
-            raise FacemillError(
-                f"{fix.place}: the sources have nobody called {fix.other}. A spreadsheet may have changed the name."
-            )
-        other = other or finder.add(fix.other, person)
-        if fix.action == MOVE and self.moved.setdefault(picture, other) is not other:
-            raise FacemillError(f"{fix.place}: an earlier row moves {fix.path} to {self.moved[picture].name}")
-        if fix.action == MERGE and self.final(person) is not self.final(other):
-            self.merged[self.final(person)] = self.final(other)
+        elif person is not (other := self.final(finder.existing(fix.other, source, fix))):
+            self.merged[person] = other
+
+    def take(self, fix: Fix, finder: _Finder) -> bool:
+        """False if the sources no longer have what the row is about."""
+        pictures = finder.pictures(fix)
+        if fix.action in (MERGE, DROP_PERSON):  # its path is only an example
+            if not (pictures or finder.person(fix.person, None, fix)):
+                return False
+            self.take_for_person(fix, pictures[0].picture.source if pictures else None, finder)
+            return True
+        is_own_original = fix.action == DROP and _parts(fix.other) == _parts(fix.path)
+        for found in pictures[1:] if is_own_original else pictures:
+            self.take_for_picture(fix, found, finder)
+        return bool(pictures)
 
     def carry_out(self, people: Sequence[Person]) -> Fixed:
         fixed, gone = Fixed([]), set(map(self.final, self.dropped_people))
@@ -168,16 +203,10 @@ class _Plan:
 
 
 def apply_fixes(path: Path, people: Sequence[Person], reader: Reader) -> Fixed:
-    fixes, plan, done = read_fixes(path), _Plan(), Counter[str]()
+    fixes, plan, done = [fix for fix in read_fixes(path) if fix.action != KEEP], _Plan(), Counter[str]()
     finder, absent = _Finder(people, reader, fixes), []
-    for fix in fixes:
-        if found := finder.picture(fix):
-            plan.take(fix, *found, finder)
-            done[fix.action] += 1
-        elif fix.action in (MERGE, DROP_PERSON) and (
-            person := finder.person(fix.person, people[0].parts[0][0], fix.place)
-        ):
-            plan.take(fix, next(person.pictures()), person, finder)
+    for fix in sorted(fixes, key=lambda fix: fix.kind != MIXED):  # other rows may name the people that these add
+        if plan.take(fix, finder):
             done[fix.action] += 1
         else:
             absent.append(fix)

@@ -16,10 +16,15 @@ def _key(name: str) -> str:
     return spreadsheet_key(name_key(name.replace("\\", "/")))
 
 
+def _may_be_one(name: str, person: str) -> bool:
+    """Of two names with one key. The folders above them count if both have some."""
+    return "/" not in name or "/" not in person or folded(name) == folded(person)
+
+
 def _row(fields: list[str]) -> tuple[str, str]:
-    if len(fields) != 2:
+    if len(fields) > 2:
         raise ValueError("expected a person and their group, and no other column")
-    return fields[0], fields[1]
+    return fields[0], "".join(fields[1:])
 
 
 def _group_of_each(path: Path, people: set[str]) -> dict[str, str]:
@@ -29,9 +34,10 @@ def _group_of_each(path: Path, people: set[str]) -> dict[str, str]:
         named[_key(person)].append(person)
     for number, (name, group) in read_rows(path, _row):
         matches = [name] if name in people else named.get(_key(name), [])
+        matches = [person for person in matches if _may_be_one(name.replace("\\", "/"), person)]
         if matches[1:]:
             raise FacemillError(f"{path}, line {number}: {name} may be any of {some(sorted(matches))}")
-        if matches:
+        if matches and group:
             group = spelled.setdefault(folded(group), group)
             if found.setdefault(matches[0], group) != group:
                 raise FacemillError(f"{path}, line {number}: {name} is in {found[matches[0]]} already, not in {group}")

@@ -36,6 +36,8 @@ class PairSet:
     @property
     def title(self) -> str:
         path = Path(os.path.abspath(self.path))
+        if path.name == "train.rec":
+            return path.parent.name
         return path.name if path.is_dir() else path.stem
 
     @property

@@ -31,7 +31,8 @@ class Threshold:
         """From the metadata of an export. Raises ValueError."""
         try:
             stored = json.loads(text)
-            found = cls(*(float(stored[key]) for key in ("threshold_cosine", "far", "tar")), str(stored["set"]))
+            cosine, far, tar = (float(stored[key]) for key in ("threshold_cosine", "far", "tar"))
+            found = cls(cosine, far, tar, str(stored["set"]))
         except (LookupError, TypeError, RecursionError, OverflowError) as error:
             raise ValueError(repr(error)) from None
         if not (abs(found.cosine) < 1.001 and 0 < found.far < 1):

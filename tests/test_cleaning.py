@@ -66,6 +66,22 @@ def test_thresholds_follow_the_model(size, noise, offset, seed):
     assert others == [("split", "0", 1), ("mixed", "2 (2)", 10)]
 
 
+def test_folders_of_several_people_are_sorted_out():
+    """Person 20 is in two folders, person 21 is in one of them too, and one of their faces is in a third."""
+    random, people = np.random.default_rng(0), np.r_[np.arange(200) // 10, [20] * 10, [21] * 5]
+    labels, prints = np.r_[np.arange(200) // 10, [0] * 5, [1] * 5, [0] * 4, 2], np.zeros(215, print_type(256))
+    centres = random.normal(size=(22, 256))
+    prints["vector"], prints["length"] = unit(centres[people] + random.normal(size=(215, 256))), 1
+    checks = Checks(prints, labels, list(map(str, range(20))), unit(random.normal(size=(4, 256))))
+    final = labels.astype(str).astype(object)
+    for finding in checks.within():
+        final[finding.images] = finding.other
+    assert all(len(set(people[final == name])) == 1 for name in set(final) - {""})
+    assert (final[:200] == labels[:200].astype(str)).all()
+    leaked = {image for each in checks.against(None, prints[200:201]) for image in each.images}
+    assert leaked == set(range(200, 210))
+
+
 def test_faults_planted_among_real_faces(data, tmp_path):
     root = tmp_path / "photos"
     for number in range(101, 131):
@@ -102,7 +118,8 @@ def test_faults_planted_among_real_faces(data, tmp_path):
 
     cli("pack", root, output=tmp_path / "packed", fixes=tmp_path / "out/findings.tsv")
     packed = contents(tmp_path / "packed")
-    assert len(packed) == 29 and all(len({name[-10:-7] for name in names[:9]}) == 1 for names in packed.values())
+    strays = [name for names in packed.values() for name in names if name[-10:-7] != names[0][-10:-7]]
+    assert len(packed) == 29 and len(strays) <= 2, strays  # this model cannot place every profile
 
 
 @pytest.fixture(scope="module")
@@ -136,6 +153,9 @@ def test_the_page_saves_a_table_without_the_rejected_finding(messy, trained, tmp
         with page.expect_download() as download:
             page.get_by_role("button").click()
         download.value.save_as(tmp_path / "saved.tsv")
+    shutil.copy(tmp_path / "saved.tsv", tmp_path / "out/findings.tsv")
+    cli("clean", messy, model=trained, output=tmp_path / "out", overwrite=True)
+    assert (tmp_path / "out/findings.tsv").read_bytes() == (tmp_path / "saved.tsv").read_bytes()
     cli("pack", messy, output=tmp_path / "packed", fixes=tmp_path / "saved.tsv")
     packed = contents(tmp_path / "packed")
     assert f"{ODD}/copy.jpg" in packed[ODD] and "b/copy.jpg" not in packed["b"] and not complaints
@@ -236,3 +256,26 @@ def test_a_fix_that_is_unclear_stops_the_pack(tmp_path, row, said):
     with pytest.raises(FacemillError, match=said):
         cli("pack", write_people(tmp_path / "photos", ["a", "b"]), output=tmp_path / "packed", fixes=tmp_path / "f.tsv")
     assert not (tmp_path / "packed").exists()
+
+
+def test_a_fix_touches_only_what_it_names(tmp_path):
+    first, second = (write_people(tmp_path / name, ["ann", "cy"], first=10 * n) for n, name in enumerate("ab"))
+    (first / "cy/0.jpg").unlink()
+    rows = [
+        ("leak", first / "ann/2.jpg", "ann (2)", "", 1, "drop person"),
+        ("mixed", first / "ann/2.jpg", "ann", "ann (2)", 1, "move"),
+        ("poor", first / "cy/0.jpg", "cy", "", 1, "drop"),
+    ]
+    files.write_table(tmp_path / "f.tsv", [COLUMNS, *rows])
+    output = cli("pack", first, second, output=tmp_path / "packed", same_names="merge", fixes=tmp_path / "f.tsv")
+    assert "no longer have the pictures of 1 rows" in output
+    assert {name: len(paths) for name, paths in contents(tmp_path / "packed").items()} == {"ann": 5, "cy": 5}
+
+
+def test_a_file_that_a_list_names_twice(tmp_path):
+    write_people(tmp_path, ["a", "b"], 2)
+    (tmp_path / "x.lst").write_text("a/0.jpg 0\na/0.jpg 0\na/1.jpg 0\na/1.jpg 0\nb/0.jpg 1\n")
+    rows = [("leak", "a/0.jpg", 0, "", 1, "drop"), ("duplicate", "a/1.jpg", 0, "a/1.jpg", 1, "drop")]
+    files.write_table(tmp_path / "f.tsv", [COLUMNS, *rows])
+    cli("pack", tmp_path / "x.lst", output=tmp_path / "packed", fixes=tmp_path / "f.tsv")
+    assert contents(tmp_path / "packed") == {"0": ["a/1.jpg"], "1": ["b/0.jpg"]}

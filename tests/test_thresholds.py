@@ -57,6 +57,12 @@ def test_a_dataset_is_scored_on_all_its_pairs(trained, people, tmp_path):
     assert packed["deploy"] == figures["deploy"] and f"{people}/p" in (tmp_path / "index.html").read_text()
 
 
+def test_namesakes_are_strangers(trained, tmp_path):
+    sources = [write_people(tmp_path / name, list("xyz"), 5, first=10 * n) for n, name in enumerate("ab")]
+    cli("pack", *sources, output=tmp_path / "packed", same_names="apart")
+    assert verify(tmp_path, model=trained, target=tmp_path / "packed")[1]["deploy"]["false_accepts"]["pairs"] == 375
+
+
 def test_a_set_says_which_rate_it_supports(faces, trained, people, tmp_path):
     output, figures = verify(tmp_path, model=trained, target=people)
     assert "support a false accept rate of 3e-4, but not 1e-4" in output
