@@ -1,5 +1,6 @@
 """`--groups FILE`: lines of a person and their group."""
 
+import logging
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
@@ -8,7 +9,9 @@ from facemill.datasets.lists import folded, name_key, read_rows
 from facemill.datasets.pairs import PairSet
 from facemill.datasets.tables import spreadsheet_key
 from facemill.errors import FacemillError, some
+from facemill.terminal import printable
 
+log = logging.getLogger(__name__)
 MOST_GROUPS = 100
 
 
@@ -50,7 +53,12 @@ def with_groups(sets: list[PairSet], path: Path) -> list[PairSet]:
     """A set that has none of the file's people stays as it is."""
     grouped = []
     for pairs in sets:
-        groups = _group_of_each(path, {origin.person for origin in pairs.origins if origin.person})
+        scored = {origin.person for origin in pairs.origins if origin.person}
+        groups = _group_of_each(path, scored)
+        if groups and (others := sorted(scored - groups.keys())):
+            log.warning(
+                "%s", printable(f"{path} puts {len(others):,} people of {pairs.title} in no group: {some(others, 3)}")
+            )
         origins = [origin._replace(group=groups.get(origin.person, "")) for origin in pairs.origins]
         grouped.append(replace(pairs, origins=origins) if groups else pairs)
     if all(new is old for new, old in zip(grouped, sets, strict=True)):

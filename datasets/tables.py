@@ -16,7 +16,7 @@ TITLE_LINES = 20  # the row of titles is among the first so many
 
 def spreadsheet_key(name: str) -> str:
     """What a name shares with its spellings in a table. A spreadsheet drops the zeros in front of a number."""
-    key = folded(name.encode(errors="backslashreplace").decode()).strip()
+    key = " ".join(folded(name.encode(errors="backslashreplace").decode()).split())
     return key.lstrip("0") or "0" if key.isdecimal() else key
 
 

@@ -35,7 +35,11 @@ def warnings_about(pairs: PairSet, protocol: Protocol, source: ModelSource, size
 def _accuracy_of_groups(distance: np.ndarray, pairs: PairSet, protocol: Protocol, folds: int) -> dict[str, float]:
     """As papers on RFW give it: each group's own pairs, at its own thresholds. Only if no pair crosses groups."""
     inside = {name: among[pairs.pairs].all(1) for name, among in protocol.groups.items()}
-    if len(inside) < 2 or not np.any(list(inside.values()), 0).all() or min(each.sum() for each in inside.values()) < folds:
+    if (
+        len(inside) < 2
+        or not np.any(list(inside.values()), 0).all()
+        or min(each.sum() for each in inside.values()) < folds
+    ):
         return {}
     return {name: float(fold_accuracies(distance[own], pairs.same[own], folds).mean()) for name, own in inside.items()}
 

@@ -116,7 +116,10 @@ def test_an_optimizer_that_cannot_work_is_refused(faces, tmp_path, engine, optim
 
 
 def test_frozen_weights_stay_and_may_be_thawed(faces, trained, tmp_path, engine):
-    before, options = load_model(trained / "model_best").weights, {"pretrained": trained, "val_targets": "none"}
+    before, options = (
+        load_model(trained / "model_best").weights,
+        {"pretrained": trained, "val_targets": "none", "hold": 0},
+    )
     assert "Frozen: 5 of 19" in train(faces, tmp_path, engine, 2, freeze="*0_*,conv1_*", max_update=2, **options)
     after = load_model(tmp_path / "model_average").weights
     same = {name for name in before if (before[name] == after[name]).all()}

@@ -112,6 +112,7 @@ def test_groups_share_one_threshold(trained, people, tmp_path):
     strangers = np.arange(50)[:, None] // 5 < np.arange(50) // 5
     assert first["false_accepts"]["count"] == ((vectors @ vectors.T)[strangers] > threshold + 1e-6).sum()
     assert (first["false_accepts"]["pairs"], first["false_rejects"]["pairs"]) == (1125, 100)
+    assert "in no group: p29" in output
     assert "<b>rest" in output and "&lt;b&gt;rest" in (tmp_path / "index.html").read_text()
 
     saved = "".join(f'"{name.upper()}";{group}\r\n\r\n' for name, group in [("person", "group"), *rows])
