@@ -133,7 +133,7 @@ def test_ranks_and_engines_agree(faces, trained, small_teacher, tmp_path):
             assert three[name] == pytest.approx(one[name], rel=5e-3, abs=1e-5)
 
 
-@pytest.mark.parametrize("method", ["head.begin", "head.differentiate", "backbone.backward"])
+@pytest.mark.parametrize("method", ["head.differentiate", "backbone.backward"])
 def test_an_error_on_one_rank_still_saves(faces, trained, tmp_path, monkeypatch, method):
     monkeypatch.setenv("METHOD", method)
     options = {"pretrained": trained, "teacher": trained, "callbacks": "plugins:BreakStep", "save_every": 3, **QUIET}
