@@ -101,5 +101,7 @@ class Distributed(World):
         return part
 
     def close(self) -> None:
-        if dist.is_initialized():
-            dist.destroy_process_group(self.group)
+        """Gloo's threads end with the last reference to the group. One that outlives Python aborts the process."""
+        group, self.group = self.group, None
+        if group is not None and dist.is_initialized():
+            dist.destroy_process_group(group)

@@ -15,7 +15,7 @@ def parsing(path: Path) -> Iterator[None]:
     try:
         yield
     except (DecodeError, onnx.checker.ValidationError, ValueError, TypeError) as error:
-        raise FacemillError(f"{path} is truncated, damaged or no ONNX model: {error}") from None
+        raise FacemillError(f"{path} is truncated or is not an ONNX model: {error}") from None
 
 
 def load_onnx(path: Path, external_data: bool = False) -> onnx.ModelProto:

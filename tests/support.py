@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import logging
+import os
 import subprocess
 import sys
 import time
@@ -21,6 +22,7 @@ from facemill.training import store
 from facemill.training.upgrade import LATER_IDENTITY
 
 ROOT = Path(__file__).resolve().parent.parent
+SLOW_TOO = "FACEMILL_TEST_ALL" in os.environ  # adds the slowest tests
 TESTS = ROOT / "tests"
 
 

@@ -2,7 +2,7 @@
 
 import csv
 import shutil
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import cv2
@@ -118,8 +118,9 @@ def test_faults_planted_among_real_faces(data, tmp_path):
 
     cli("pack", root, output=tmp_path / "packed", fixes=tmp_path / "out/findings.tsv")
     packed = contents(tmp_path / "packed")
-    strays = [name for names in packed.values() for name in names if name[-10:-7] != names[0][-10:-7]]
-    assert len(packed) == 29 and len(strays) <= 2, strays  # this model cannot place every profile
+    owners = [Counter(name[-10:-7] for name in names) for names in packed.values()]
+    strays = sum(each.total() - max(each.values()) for each in owners)
+    assert len(packed) == 29 and strays <= 2  # this model cannot place every profile
 
 
 @pytest.fixture(scope="module")

@@ -85,3 +85,20 @@ def test_a_rank_is_not_left_pinned_to_one_core_when_its_threads_are_set():
     line[line.index("none")] = "core"
     pinned, freed = map(int, run([*line, sys.executable, "-c", program]).split())
     assert pinned < freed == len(os.sched_getaffinity(0))
+
+
+LEAVING = """
+from pathlib import Path
+from facemill import engines
+def threads():
+    return sum("gloo" in path.read_text() for path in Path("/proc/self/task").glob("*/comm"))
+world = engines.start("torch").world
+world.barrier()
+assert threads()
+world.close()
+assert not threads()
+"""
+
+
+def test_no_thread_of_gloo_is_left_to_abort_a_finished_job():
+    run([*mpirun(2), sys.executable, "-c", LEAVING])

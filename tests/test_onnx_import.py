@@ -1,6 +1,5 @@
 """ONNX files as models that train, in the spellings of real exporters."""
 
-import os
 import warnings
 
 import numpy as np
@@ -9,7 +8,7 @@ import pytest
 import torch
 from onnx import helper, numpy_helper
 from onnxruntime import quantization
-from support import cli, metrics, pictures, train
+from support import SLOW_TOO, cli, metrics, pictures, train
 from torch import nn
 from torch.nn import functional
 
@@ -28,7 +27,6 @@ from facemill.networks.onnx_quantise import to_fp16
 from facemill.networks.pixels import PixelOptions
 
 IMAGENET = {"input_mean": "123.675,116.28,103.53", "input_std": "58.395,57.12,57.375"}
-EVERYTHING = "FACEMILL_TEST_ALL" in os.environ
 EXPORTERS = [(dynamo, free) for dynamo in (False, True) for free in (False, True)]
 
 
@@ -68,8 +66,8 @@ def settled(name):
     return Model(model.network, weights)
 
 
-@pytest.mark.parametrize(("dynamo", "free"), EXPORTERS if EVERYTHING else EXPORTERS[1:3])
-@pytest.mark.parametrize("network", ["y1", "r50", "ir_se_50"] if EVERYTHING else ["y1"])
+@pytest.mark.parametrize(("dynamo", "free"), EXPORTERS if SLOW_TOO else EXPORTERS[1:3])
+@pytest.mark.parametrize("network", ["y1", "r50", "ir_se_50"] if SLOW_TOO else ["y1"])
 def test_our_networks_as_pytorch_exports_them(tmp_path, network, dynamo, free):
     assert_reads(export(as_module(settled(network)), tmp_path / "m.onnx", dynamo, free))
 

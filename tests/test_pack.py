@@ -101,7 +101,10 @@ def test_nothing_is_overwritten_unasked_or_left_half_written(tmp_path, monkeypat
             cli("pack", source, output=output, overwrite=True)
     assert contents(out) == before
     cli("pack", people, output=out, overwrite=True, drop_holdout=True)
-    assert contents(out).keys() == before.keys() - {"holdout.bin", "holdout.tsv"} and len(open_dataset(out)) == 32
+    assert (
+        contents(out).keys() == before.keys() - {"holdout.bin", "holdout.tsv", "holdout.images.tsv"}
+        and len(open_dataset(out)) == 32
+    )
 
 
 def test_photos_are_never_squeezed_unasked(tmp_path):

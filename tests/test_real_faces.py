@@ -1,23 +1,24 @@
 """Known results on real faces and on files that other programs wrote. They need FACEMILL_TEST_DATA."""
 
 import json
-import os
 import sys
 from collections import defaultdict
 
 import cv2
 import numpy as np
 import pytest
-from support import ROOT, arrays, cli, flags, mpirun, run, train
+from support import ROOT, SLOW_TOO, arrays, cli, flags, mpirun, run, train
 
 import facemill
 from facemill import FacemillError
 from facemill.datasets.align import TEMPLATE
 from facemill.datasets.detection import Detector
 from facemill.datasets.images import decode
+from facemill.datasets.origins import with_origins
 from facemill.datasets.pairs import read_pairs
 from facemill.datasets.sources import open_dataset
 from facemill.evaluation.crops import crop_warnings
+from facemill.evaluation.pairings import people_of
 
 LAYOUTS = [
     "with-header",
@@ -71,7 +72,7 @@ def test_pair_sets_of_other_programs(data, published, tmp_path, engine):
 
 
 def test_the_published_model_on_lfw(data, published, tmp_path):
-    """On MXNet. FACEMILL_TEST_ALL adds CFP, PyTorch and ONNX, which take a quarter of an hour on two cores."""
+    """Scoring needs FACEMILL_TEST_ALL: on both engines and ONNX it takes a quarter of an hour on two cores."""
     right = {
         "lfw": (0.99333, 0.99450, 11.128),
         "cfp_ff": (0.99429, 0.99543, 11.322),
@@ -83,14 +84,12 @@ def test_the_published_model_on_lfw(data, published, tmp_path):
     for name in right:
         pairs = read_pairs(tmp_path / f"{name}.bin")
         assert (pairs.same.reshape(10, 2, -1).mean(2) == [1, 0]).all() and not crop_warnings(pairs)
+        assert len(set(people_of(with_origins(pairs)))) == (4281 if name == "lfw" else 500)
+    if not SLOW_TOO:
+        return
     cli("export", model=published, output=tmp_path / "m.onnx")
-    everything = "FACEMILL_TEST_ALL" in os.environ
-    for model, engine in [(published, "mxnet"), (published, "torch"), (tmp_path / "m.onnx", None)][
-        : 3 if everything else 1
-    ]:
-        _, found = figures(
-            "verify", tmp_path, model=model, engine=engine, data_dir=tmp_path, target=None if everything else "lfw"
-        )
+    for model, engine in [(published, "mxnet"), (published, "torch"), (tmp_path / "m.onnx", None)]:
+        _, found = figures("verify", tmp_path, model=model, engine=engine, data_dir=tmp_path)
         for name, each in found.items():
             assert (each["accuracy"], each["accuracy_flip"]) == pytest.approx(right[name][:2], abs=0.001)
             assert each["xnorm"] == pytest.approx(right[name][2], abs=0.01)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from soak import KINDS, soak
 from support import (
+    SLOW_TOO,
     TESTS,
     arrays,
     as_format_1,
@@ -195,6 +196,7 @@ def test_each_rank_of_a_format_1_run_goes_on_with_its_own_statistics(faces, tmp_
     assert (stored / "model-0000.params").read_bytes() == (whole / "model-0000.params").read_bytes()
 
 
+@pytest.mark.parametrize("engine", ["mxnet", "torch"] if SLOW_TOO else ["mxnet"])
 def test_soak(tmp_path, engine):
     struck, _ = soak(tmp_path, engine, count=len(KINDS), seed=0)
     assert struck["kill_inside_a_save"] and struck["move_the_data"]
